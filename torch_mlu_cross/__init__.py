@@ -1,0 +1,8 @@
+"""An exact, differentiable cross product. Importing this registers `torch.ops.mlu.cross`."""
+
+from .acceleration import accelerate
+from .backends import BackendError, use_backend
+from .functional import cross
+
+__version__ = "0.1.0"
+__all__ = ["BackendError", "accelerate", "cross", "use_backend"]

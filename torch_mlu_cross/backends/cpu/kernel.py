@@ -1,0 +1,91 @@
+"""Compiles the CPU kernel: the loops of a `layout.Plan` around one block of vector code."""
+
+import functools
+import platform
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba import types
+from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
+
+from ... import _jit
+from . import vector_ir
+from .layout import (
+    COMPONENT_STRIDES,
+    LOOP_COUNT,
+    LOOPS,
+    RUN_LENGTH,
+    RUN_STRIDES,
+    TILE,
+    TILE_LOOP,
+    Block,
+)
+from .vector_ir import cross_block
+
+NUMBA_VERSION = numba.__version__
+JIT_DISABLED = bool(numba.config.DISABLE_JIT)
+
+_SIGNATURE = types.void(types.int64, types.int64, types.CPointer(types.int64))
+# The kernel's arguments are three addresses and then the plan's table.
+_TABLE = 3
+# Numba notices edits to this file alone, and the kernel is made from its neighbours too.
+_SOURCES = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def converts_float16() -> bool:
+    """Whether the target converts float16 in hardware. Numba has no library routine for it."""
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return True
+    _, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return "+f16c" in features.split(",")
+
+
+@functools.cache
+def build(dtype: str, fused: str, block: Block) -> Any:
+    """A C function `(begin, end, arguments)` that does the runs from `begin` up to `end`."""
+    rows, sources = block.rows, _SOURCES
+    whole = vector_ir.variant(dtype, fused, block)
+    single = vector_ir.variant(dtype, fused, block._replace(rows=1))
+
+    def cross_runs(begin: int, end: int, arguments: Any) -> None:
+        sources  # noqa: B018 (a closure's values are part of Numba's cache key)
+        at = _TABLE + RUN_STRIDES
+        along = (arguments[at], arguments[at + 1], arguments[at + 2])
+        at = _TABLE + COMPONENT_STRIDES
+        across = (arguments[at], arguments[at + 1], arguments[at + 2])
+        loop_count = arguments[_TABLE + LOOP_COUNT]
+
+        for run in range(begin, end):
+            a, b, out = arguments[0], arguments[1], arguments[2]
+            length = arguments[_TABLE + RUN_LENGTH]
+            rest = run
+            for loop in range(loop_count):
+                at = _TABLE + LOOPS + 4 * loop
+                index = rest
+                if loop + 1 < loop_count:
+                    rest //= arguments[at]
+                    index -= rest * arguments[at]
+                a += index * arguments[at + 1]
+                b += index * arguments[at + 2]
+                out += index * arguments[at + 3]
+                if loop == arguments[_TABLE + TILE_LOOP]:
+                    length = min(TILE, length - index * TILE)
+
+            if length < rows:
+                for row in range(length):
+                    cross_block(single, (a, b, out), row, along, across)
+            else:
+                # The last block steps back over finished rows, which is cheaper than a remainder.
+                for row in range(0, length, rows):
+                    cross_block(whole, (a, b, out), min(row, length - rows), along, across)
+
+    # A cache index for each variant: processes that add to one index at once can mix up its files.
+    cross_runs.__qualname__ = f"cross_{whole}"
+    options = {"error_model": "numpy"}
+    compiled = CFunc(cross_runs, (_SIGNATURE.args, types.void), locals={}, options=options)
+    _jit.enable_cache(compiled, cross_runs)
+    compiled.compile()
+    return compiled

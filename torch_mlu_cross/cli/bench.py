@@ -1,0 +1,26 @@
+"""Time the op beside torch.cross, torch.add, NumPy and torch.compile on this machine."""
+
+import argparse
+
+from ..benchmark import on_cpu
+
+_MIN_VECTORS, _MAX_VECTORS = 1024, 1 << 26
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--vectors", type=_vector_count, default=1 << 18, help="in each case (default: %(default)s)"
+    )
+    parser.add_argument("--quick", action="store_true", help="fewer cases, and no torch.compile")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return 0 if on_cpu.report(arguments.vectors, arguments.quick) else 1
+
+
+def _vector_count(text: str) -> int:
+    if not text.isdecimal() or not _MIN_VECTORS <= int(text) <= _MAX_VECTORS:
+        raise argparse.ArgumentTypeError(
+            f"expected a whole number from {_MIN_VECTORS} to {_MAX_VECTORS}, got {text!r}"
+        )
+    return int(text)
