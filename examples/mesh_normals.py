@@ -77,7 +77,7 @@ def draw(meshes: dict[str, Tensor], faces: Tensor, path: Path) -> None:
         axes.autoscale()
         axes.set_axis_off()
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=90)
+    figure.savefig(path, dpi=90, bbox_inches="tight")
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Keeps Dynamo out of the op's Python kernels."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -17,7 +17,7 @@ def untraced(function: _Function) -> _Function:
     """
     frames: Any = torch._C._dynamo.eval_frame
     if not hasattr(frames, "set_code_exec_strategy"):
-        return torch._disable_dynamo(function)
+        return cast(_Function, torch._disable_dynamo(function))
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 from . import _arguments, autograd, backends
 from ._untraced import untraced
@@ -27,18 +28,23 @@ def _fake(a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
 
 
 @untraced
-def _vmap(
-    info: Any, in_dims: tuple[int | None, ...], a: Tensor, b: Tensor, dim: int | None = None
-) -> tuple[Tensor, int]:
-    a, b = (
-        x.unsqueeze(0) if axis is None else x.movedim(axis, 0)
-        for x, axis in zip((a, b), in_dims, strict=False)
-    )
+def _vmap(a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
+    """The batching rule. Not through `register_vmap`, which in torch 2.5 loses gradients."""
     # `dim` and every check refer to one sample, so a batch of 3 is never taken for the vectors.
     if dim is None:
-        dim = _arguments.default_dim(a.shape[1:], b.shape[1:])
-    dim, _ = _arguments.check_shapes(a.shape[1:], b.shape[1:], dim)
-    return cross(a, b, dim + 1), 0
+        dim = _arguments.default_dim(a.shape, b.shape)
+    dim, _ = _arguments.check_shapes(a.shape, b.shape, dim)
+    level = _functorch.current_level()
+    (a, a_axis), (b, b_axis) = (_functorch._unwrap_batched(x, level) for x in (a, b))
+    with _without(torch.DispatchKey.FuncTorchBatched):
+        if a_axis is None and b_axis is None:
+            return cross(a, b, dim)
+        product = cross(_batch_first(a, a_axis), _batch_first(b, b_axis), dim + 1)
+    return _functorch._add_batch_dim(product, 0, level)
+
+
+def _batch_first(x: Tensor, axis: int | None) -> Tensor:
+    return x.unsqueeze(0) if axis is None else x.movedim(axis, 0)
 
 
 @untraced
@@ -47,8 +53,12 @@ def _autocast(key: torch.DispatchKey, a: Tensor, b: Tensor, dim: int | None = No
     if a.is_floating_point() and b.is_floating_point():
         widest = torch.promote_types(a.dtype, b.dtype)
         a, b = a.to(widest), b.to(widest)
-    with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(key)):
+    with _without(key):
         return cross(a, b, dim)
+
+
+def _without(key: torch.DispatchKey) -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(key))
 
 
 def _copy_into(a: Tensor, b: Tensor, dim: int, out: Tensor) -> None:
@@ -59,7 +69,7 @@ _library.impl("cross", untraced(backends.run), "CompositeExplicitAutograd")
 _library.impl("cross", untraced(backends.run_on_cpu), "CPU")
 _library.impl("cross", untraced(autograd.differentiable_cross), "Autograd", with_keyset=True)
 torch.library.register_fake("mlu::cross", _fake, lib=_library)
-torch.library.register_vmap("mlu::cross", _vmap, lib=_library)
+_library.impl("cross", _vmap, "FuncTorchBatched")
 
 # torch.cross has no autocast rule on the CPU, so neither has this op.
 for _name in ("AutocastCUDA", "AutocastMPS", "AutocastXPU", "AutocastPrivateUse1"):

@@ -85,12 +85,21 @@ def test_compiled_transforms():
                     return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.exp()))).tangent
             return tangent
 
+        def compiled(function, backend):
+            torch.compiler.reset()
+            return torch.compile(function, fullgraph=True, backend=backend)
+
         x = torch.randn(2, 3, dtype=torch.float64)
-        for backend in ("eager", "aot_eager"):
-            for transform in (func.jacrev, func.jacfwd, func.vmap, jvp, dual):
-                torch.compiler.reset()
-                compiled = torch.compile(transform(curved(ours)), fullgraph=True, backend=backend)
-                torch.testing.assert_close(compiled(x), transform(curved(torchs))(x))
+        for transform in (func.jacrev, func.vmap, jvp, dual, func.jacfwd):
+            for backend in ("eager", "aot_eager"):
+                try:
+                    compiled(transform(curved(torchs)), backend)(x)
+                except torch._dynamo.exc.TorchDynamoException:
+                    assert torch.__version__ < "2.6", "only torch 2.5 fails on its own cross"
+                    assert transform is func.jacfwd
+                    break
+                actual = compiled(transform(curved(ours)), backend)(x)
+                torch.testing.assert_close(actual, transform(curved(torchs))(x))
     """)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-_SAMPLE_SECONDS = 0.003
+_SAMPLE_SECONDS = 0.005
 
 
 def median_seconds(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -21,8 +21,9 @@ def median_seconds(calls: Mapping[str, Callable[[], object]], rounds: int) -> di
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            call()  # Wakes the thread pool and refills the caches after the previous contestant.
-            samples[name].append(timeit.timeit(call, number=repeats[name]) / repeats[name])
+            # The first run pays for the caches and sleeping threads that the last contestant left.
+            _, seconds = timeit.repeat(call, number=repeats[name], repeat=2)
+            samples[name].append(seconds / repeats[name])
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

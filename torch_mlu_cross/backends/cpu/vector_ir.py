@@ -16,6 +16,7 @@ from .layout import PACKED, PLANAR, REPEATED, Block
 from .rounding import FIRST, NEITHER
 
 _I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_PREFETCH_BYTES = 2048
 # The type that a dtype is moved as, and its size in bytes.
 _STORED = {
     "float16": (_I16, 2),
@@ -143,11 +144,23 @@ class _Memory:
 
     def _read(self, address: ir.Value, count: int) -> ir.Value:
         pointer = self.builder.inttoptr(address, ir.VectorType(self.element, count).as_pointer())
+        self._prefetch(address, count, writing=False)
         return self.builder.load(pointer, align=self.itemsize)
 
     def _write(self, address: ir.Value, vector: ir.Value) -> None:
         pointer = self.builder.inttoptr(address, vector.type.as_pointer())
+        self._prefetch(address, vector.type.count, writing=True)
         self.builder.store(vector, pointer, align=self.itemsize)
+
+    def _prefetch(self, address: ir.Value, count: int, writing: bool) -> None:
+        """Ask for what a stream of whole vectors will need soon. A prefetch cannot fault."""
+        if count > 1:
+            build = self.builder
+            ahead = build.inttoptr(build.add(address, _I64(_PREFETCH_BYTES)), cgutils.voidptr_t)
+            signature = ir.FunctionType(ir.VoidType(), [ahead.type, _I32, _I32, _I32])
+            prefetch = cgutils.get_or_insert_function(build.module, signature, "llvm.prefetch.p0")
+            keep_in_every_cache, as_data = _I32(3), _I32(1)
+            build.call(prefetch, [ahead, _I32(int(writing)), keep_in_every_cache, as_data])
 
     def _shuffle(self, first: ir.Value, second: ir.Value, picks: Iterable[int]) -> ir.Value:
         mask = list(picks)
