@@ -66,6 +66,7 @@ def _copy_into(a: Tensor, b: Tensor, dim: int, out: Tensor) -> None:
 
 
 _library.impl("cross", untraced(backends.run), "CompositeExplicitAutograd")
+_library.impl("cross", untraced(backends.run), "PrivateUse1")
 _library.impl("cross", untraced(backends.run_on_cpu), "CPU")
 _library.impl("cross", untraced(autograd.differentiable_cross), "Autograd", with_keyset=True)
 torch.library.register_fake("mlu::cross", _fake, lib=_library)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._untraced import untraced
 
-NAMES = ("cpu", "aten")
+NAMES = ("cpu", "aten", "bangpy", "bangpy-sim")
 
 
 class BackendError(RuntimeError):

@@ -21,7 +21,10 @@ def run(a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
     dim, shape = _arguments.check(a, b, dim)
     name = this_thread.name
     if name is None:
-        return run_automatically_on_cpu(a, b, dim) if a.is_cpu else aten.cross(a, b, dim)
+        if a.is_cpu:
+            return run_automatically_on_cpu(a, b, dim)
+        on_bangpy = a.device.type == "mlu" and not load("bangpy").refusal(a.dtype, a.device)
+        return load("bangpy" if on_bangpy else "aten").cross(a, b, dim, shape)
     backend = load(name)
     if reason := backend.refusal(a.dtype, a.device):
         raise BackendError(f"the {name!r} back end cannot take {a.dtype} on {a.device}: {reason}")

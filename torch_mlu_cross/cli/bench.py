@@ -1,9 +1,10 @@
-"""Time the op beside torch.cross, torch.add, NumPy and torch.compile on this machine."""
+"""Check and time the op beside its peers on this machine."""
 
 import argparse
 
-from ..benchmark import on_cpu
+from ..benchmark import on_cpu, on_mlu
 
+_DEVICES = {"cpu": on_cpu, "mlu": on_mlu}
 _MIN_VECTORS, _MAX_VECTORS = 1024, 1 << 26
 
 
@@ -11,11 +12,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--vectors", type=_vector_count, default=1 << 18, help="in each case (default: %(default)s)"
     )
+    parser.add_argument("--device", choices=_DEVICES, default="cpu", help="(default: %(default)s)")
     parser.add_argument("--quick", action="store_true", help="fewer cases, and no torch.compile")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return 0 if on_cpu.report(arguments.vectors, arguments.quick) else 1
+    return 0 if _DEVICES[arguments.device].report(arguments.vectors, arguments.quick) else 1
 
 
 def _vector_count(text: str) -> int:
