@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import trimesh
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -86,6 +87,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("out/mesh_normals.png"))
     parser.add_argument("--steps", type=int, default=150)
     arguments = parser.parse_args()
+    if arguments.output.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        parser.error(f"--output needs a picture's suffix, such as .png: {arguments.output}")
 
     mesh = load(arguments.mesh)
     if len(mesh.faces) and not len(mesh.face_adjacency):
@@ -95,6 +98,8 @@ def main() -> None:
     faces, neighbours = torch.tensor(mesh.faces), torch.tensor(mesh.face_adjacency)
     # In units of an edge, so that one noise level and learning rate suit any mesh.
     edge = mesh.edges_unique_length.mean()
+    if edge == 0:
+        raise SystemExit(f"{arguments.mesh}: every edge has zero length")
     clean = torch.tensor((mesh.vertices - mesh.vertices.mean(0)) / edge, dtype=torch.float32)
     print(f"{len(clean)} vertices ({len(clean) - len(faces.unique())} unused), {len(faces)} faces")
 

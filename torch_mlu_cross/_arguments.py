@@ -16,7 +16,10 @@ Shape = tuple[int, ...]
 
 def default_dim(a: Shape, b: Shape) -> int:
     """The axis that a missing `dim` means: the first of size 3 in the first input."""
-    candidates = [axis for axis, size in enumerate(a) if size == 3]
+    candidates: list[int] = []
+    for axis, size in enumerate(a):
+        if _already_three(size) if candidates else size == 3:
+            candidates.append(axis)
     if not candidates:
         raise RuntimeError(f"cross: no dimension of size 3 in input {_shapes(a, b)}")
     if len(candidates) > 1:
@@ -46,11 +49,8 @@ def check_shapes(a: Shape, b: Shape, dim: int) -> tuple[int, Shape]:
         )
     shape = []
     for axis, (m, n) in enumerate(zip(a, b, strict=True)):
-        if not (_surely_one(m) or _surely_one(n)) and m != n:
-            raise RuntimeError(
-                f"cross: The size of tensor a ({m}) must match the size of tensor b ({n}) "
-                f"at non-singleton dimension {axis} {_shapes(a, b)}"
-            )
+        if (m == n) is not True and not (_surely_one(m) or _surely_one(n)):
+            _require_match(a, b, axis)
         shape.append(n if _surely_one(m) else m)
     return dim % rank, tuple(shape)
 
@@ -79,6 +79,26 @@ def check(a: Tensor, b: Tensor, dim: int | None) -> tuple[int, Shape]:
             f"{_shapes(a_shape, b_shape)}"
         )
     return checked
+
+
+def _require_match(a: Shape, b: Shape, axis: int) -> None:
+    # Where both sizes depend on data, this becomes an assertion in the traced graph.
+    torch._check(
+        a[axis] == b[axis],
+        lambda: (
+            f"cross: The size of tensor a ({a[axis]}) must match the size of tensor b "
+            f"({b[axis]}) at non-singleton dimension {axis} {_shapes(a, b)}"
+        ),
+    )
+
+
+def _already_three(size: int) -> bool:
+    if isinstance(size, int):
+        return size == 3
+    # Asking a dynamic size would bar it from being 3, for the sake of a warning alone.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(size == 3)
 
 
 def _surely_one(size: int) -> bool:

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from . import _arguments, backends
+from .backends import aten
 
 # The dispatch keys of a call on ordinary CPU tensors: no transform, mode, subclass or lazy view.
 _PLAIN_CPU = torch.DispatchKeySet(torch.DispatchKey.CPU).add(torch.DispatchKey.AutogradCPU)
@@ -30,8 +31,11 @@ def differentiable_cross(keys: Any, a: Tensor, b: Tensor, dim: int | None = None
     # where nothing would be recorded.
     if plain and not ((a.requires_grad or b.requires_grad) and torch.is_grad_enabled()):
         # ATen carries any tangent by itself, and looking for one costs as much as the product.
+        # Under `accelerate()` it is reached through `out=`, which refuses tangents.
         for_aten = (
-            forward_ad._current_level < 0 and not backends.chosen() and backends.is_small(a, b)
+            forward_ad._current_level < 0
+            and not (aten.overridden or backends.chosen())
+            and backends.is_small(a, b)
         )
         if for_aten or not (_has_tangent(a) or _has_tangent(b)):
             return backends.run_on_cpu(a, b, dim)
@@ -47,7 +51,10 @@ def can_write_directly(a: Tensor, b: Tensor, out: Tensor) -> bool:
         return False
     if out.is_neg() or out.is_conj():
         return False
-    return all(type(x) is Tensor and x.is_cpu and not _has_tangent(x) for x in (a, b, out))
+    return all(
+        type(x) is Tensor and x.is_cpu and x.layout == torch.strided and not _has_tangent(x)
+        for x in (a, b, out)
+    )
 
 
 def _has_tangent(x: Tensor) -> bool:
@@ -60,6 +67,9 @@ def _cross(a: Tensor, b: Tensor, dim: int) -> Tensor:
 
 
 class _Cross(_SingleLevelFunction):
+    # Compiled autograd asks every node for this, and only the full `Function` defines it.
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
     @staticmethod
     def forward(a: Tensor, b: Tensor, dim: int, grad_enabled: bool) -> Tensor:
         # A Function switches both modes off, which would hide this call from outer transforms.

@@ -49,25 +49,30 @@ def cross(a: Tensor, b: Tensor, dim: int | None = None, *, out: Tensor | None = 
     if out is None:
         return ops.cross(a, b, dim)
 
-    dim, shape = _arguments.check(a, b, dim)
-    _check_out(a, b, out, shape)
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if not traced and autograd.can_write_directly(a, b, out):
+        dim, shape = _arguments.check(a, b, dim)
+        if out.shape == shape:
+            _check_out(a, b, out, a.dtype, shape)
+            ops.cross_into(a, b, dim, out)
+            return out
+    # The product comes before any resizing, because `out` may be one of the inputs.
+    product = ops.cross(a, b, dim)
+    shape = tuple(product.shape)
+    _check_out(a, b, out, product.dtype, shape)
     if out.shape != shape:
-        if out.numel() and not torch.compiler.is_compiling():
+        if not traced and out.numel():
             warn_caller(f"cross: out was resized from {tuple(out.shape)} to {shape}")
-        # The product comes first, because `out` may be one of the inputs.
-        product = ops.cross(a, b, dim)
-        return out.resize_(shape).copy_(product)
-    if torch.compiler.is_compiling() or not autograd.can_write_directly(a, b, out):
-        return out.copy_(ops.cross(a, b, dim))
-    ops.cross_into(a, b, dim, out)
-    torch.autograd.graph.increment_version(out)
-    return out
+        out.resize_(shape)
+    return out.copy_(product)
 
 
-def _check_out(a: Tensor, b: Tensor, out: Tensor, shape: tuple[int, ...]) -> None:
-    if out.dtype != a.dtype or out.device != a.device:
+def _check_out(
+    a: Tensor, b: Tensor, out: Tensor, dtype: torch.dtype, shape: tuple[int, ...]
+) -> None:
+    if out.dtype != dtype or out.device != a.device:
         raise RuntimeError(
-            f"cross: out must be {a.dtype} on {a.device}, like the result of shape {shape}, "
+            f"cross: out must be {dtype} on {a.device}, like the result of shape {shape}, "
             f"but is {out.dtype} on {out.device}"
         )
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad or out.requires_grad):

@@ -162,6 +162,13 @@ def test_float32_has_torchs_bits_where_torch_does_not_fuse():
     run_code(code, env={"ATEN_CPU_CAPABILITY": "default"})
 
 
+@pytest.mark.parametrize("rows", [0, 4])
+def test_the_result_is_an_ordinary_tensor(rows):
+    result = cross(*torch.randn(2, rows, 3), 1)
+    assert result.stride() == (3, 1)
+    assert result.resize_(9, 3).shape == (9, 3)
+
+
 def test_derivatives_run_on_the_kernel():
     a, b = torch.randn(2, 3)
     with bangpy_sim.card() as launches:

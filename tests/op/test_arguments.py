@@ -65,6 +65,8 @@ def test_sparse_and_mixed_devices():
     a = torch.ones(2, 3)
     with pytest.raises(NotImplementedError):
         cross(a.to_sparse(), a, 1)
+    with pytest.raises(NotImplementedError, match="must be dense"):
+        cross(a.to_sparse(), a, 1, out=a.clone())
     with pytest.raises(RuntimeError, match="same device"):
         cross(a, a.to("meta"), 1)
 
@@ -161,9 +163,10 @@ def test_refused_outs(rows):
         cross(a.clone().requires_grad_(), a, 1, out=torch.empty_like(a))
 
 
-def test_out_does_not_slip_past_autograd():
-    weight = torch.randn(5000, 3, requires_grad=True)
-    a, b, out = (torch.randn(5000, 3) for _ in range(3))
+@pytest.mark.parametrize("rows", [4, 5000])
+def test_out_does_not_slip_past_autograd(rows):
+    weight = torch.randn(rows, 3, requires_grad=True)
+    a, b, out = (torch.randn(rows, 3) for _ in range(3))
     loss = (weight * out).sum()
     cross(a, b, 1, out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -131,6 +131,17 @@ def test_derivatives_under_accelerate():
                 torch.testing.assert_close(CHECKS[name](curved(f), x), expected)
 
 
+def test_accelerate_keeps_the_tangent_of_a_level_opened_as_compiled_graphs_do():
+    a, b, tangent = torch.randn(3, 4, 3)
+    level = torch._C._enter_dual_level()
+    try:
+        with accelerate():
+            result = cross(torch._make_dual(a, tangent, level), b, 1)
+        assert_same_bits(torch._unpack_dual(result, level)[1], torch.cross(tangent, b, 1))
+    finally:
+        torch._C._exit_dual_level(level=level)
+
+
 def test_accelerate_may_come_and_go_while_another_thread_multiplies():
     a, b = torch.randn(2, 2000, 3)
     expected, stop = torch.cross(a, b, 1), threading.Event()

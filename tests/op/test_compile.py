@@ -5,8 +5,10 @@ import io
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_mlu_cross
+from torch_mlu_cross.backends import choosing
 
 from ..support import run_code
 from .samples import assert_same_bits
@@ -66,6 +68,69 @@ def test_a_batch_size_that_depends_on_data():
     a, b = torch.randn(9, 3), torch.randn(1, 3)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert_same_bits(torch.compile(f, fullgraph=True, backend="aot_eager")(a, b), f(a, b))
+
+
+@pytest.mark.parametrize("with_out", [False, True])
+def test_two_batch_sizes_that_depend_on_data(with_out):
+    def f(a, b):
+        a, b = a[a[:, 0] > 0], b[b[:, 0] > 0]
+        return torch_mlu_cross.cross(a, b, 1, out=torch.empty_like(a) if with_out else None)
+
+    a = torch.randn(40, 3)
+    b = a * torch.rand(40, 3)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(f, fullgraph=True, backend="aot_eager")
+        assert_same_bits(compiled(a, b), f(a, b))
+        with pytest.raises(RuntimeError):
+            compiled(a, b.abs())
+
+
+def test_a_missing_dim_leaves_later_axes_dynamic():
+    class Planar(torch.nn.Module):
+        def forward(self, a, b):
+            return cross(a, b)
+
+    columns = torch.export.Dim("columns")
+    example = (torch.randn(3, 5), torch.randn(3, 5))
+    program = torch.export.export(Planar(), example, dynamic_shapes=[{1: columns}] * 2)
+    a, b = torch.randn(2, 3, 9)
+    assert_same_bits(program.module()(a, b), torch.cross(a, b, 0))
+
+
+def into(a, b, out):
+    return torch_mlu_cross.cross(a, b, 1, out=out)
+
+
+def test_a_recorded_call_with_out_checks_the_tensors_that_it_is_replayed_on():
+    a, b, out = (torch.randn(5000, 3) for _ in range(3))
+    replay = make_fx(into)(a, b, out)
+    version = out._version
+    assert_same_bits(replay(b, a, out), torch.cross(b, a, 1))
+    assert out._version > version
+    for bad in [(a, b[:7], out), (a[:4000], b[:4000], out), (a, b.half(), out)]:
+        with pytest.raises(RuntimeError):
+            replay(*bad)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_jit_trace_with_out():
+    traced = torch.jit.trace(into, tuple(torch.randn(4, 3) for _ in range(3)))
+    a, b, out = (torch.randn(5000, 3) for _ in range(3))
+    traced(a, b, out)
+    assert_same_bits(out, torch.cross(a, b, 1))
+
+
+def test_compiled_autograd_keeps_each_calls_dim_and_back_end(launches):
+    module = torch._dynamo.compiled_autograd
+    enable = getattr(module, "_enable", None) or module.enable
+    for dim, name, expected_launches in [(0, None, 0), (1, None, 0), (1, "cpu", 2)]:
+        a, b, upstream = torch.randn(3, 3, requires_grad=True), *torch.randn(2, 3, 3)
+        with choosing(name):
+            result = cross(a, b, dim)
+        with enable(torch.compile(backend="aot_eager")):
+            result.backward(upstream)
+        assert_same_bits(a.grad, torch.cross(b, upstream, dim))
+        assert len(launches) == expected_launches
 
 
 def test_compiled_transforms():

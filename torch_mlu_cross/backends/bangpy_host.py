@@ -35,7 +35,8 @@ class Kernel:
         """The product, copied through the host: BANGPy has no known way to borrow a tensor."""
         left, right = (x.detach().cpu().numpy() for x in (a, b))
         product = self.cross_arrays(left, right, dim, a.device.index or 0)
-        return torch.from_numpy(product).to(a.device)
+        # A tensor over NumPy's memory could not be resized, and has zero strides when empty.
+        return a.new_empty(product.shape).copy_(torch.from_numpy(product))
 
     def cross_arrays(self, a: np.ndarray, b: np.ndarray, dim: int, card: int) -> np.ndarray:
         """Check the arguments, which the kernel cannot, and launch it on each piece that fits."""

@@ -53,6 +53,9 @@ def chosen() -> str | None:
 @contextlib.contextmanager
 def choosing(name: str | None) -> Iterator[None]:
     """Set this thread's choice, unchecked."""
+    if name is not None and torch.compiler.is_dynamo_compiling():
+        # Compiled autograd traces the backward, and would lose the choice as in `use_backend`.
+        torch._dynamo.graph_break()
     previous, this_thread.name = this_thread.name, name
     try:
         yield

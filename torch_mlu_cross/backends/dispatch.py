@@ -3,6 +3,7 @@
 import math
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from .. import _arguments
 from . import aten, cpu
@@ -58,17 +59,21 @@ def run_automatically_on_cpu(a: Tensor, b: Tensor, dim: int) -> Tensor:
 
 
 def run_on_cpu_into(a: Tensor, b: Tensor, dim: int, out: Tensor) -> None:
-    """Fill `out`, which has the result's shape and dtype and may overlap the inputs."""
+    """Copy the product to `out`, which may overlap the inputs."""
     name = this_thread.name
     on_kernel = (
         _suits_cpu_kernel(a, out.shape)
         if name is None
         else name == "cpu" and not cpu.refusal(a.dtype, a.device)
     )
-    if on_kernel and cpu.can_fill(out, a, b):
-        cpu.Launch(a, b, dim, out.shape, out.stride()).fill(out, a, b)
-    else:
-        out.copy_(run_on_cpu(a, b, dim))
+    if on_kernel:
+        # A recorded graph replays this call on any tensors, and the kernel trusts its addresses.
+        dim, shape = _arguments.check(a, b, dim)
+        if out.shape == shape and out.dtype == a.dtype and cpu.can_fill(out, a, b):
+            cpu.Launch(a, b, dim, shape, out.stride()).fill(out, a, b)
+            increment_version(out)
+            return
+    out.copy_(run_on_cpu(a, b, dim))
 
 
 def is_small(a: Tensor, b: Tensor) -> bool:
