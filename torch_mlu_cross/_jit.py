@@ -1,32 +1,54 @@
-"""Numba compilation with a disk cache that cannot stop a program."""
+"""Numba compilation with a disk cache that cannot stop a program or serve stale code."""
 
 import contextlib
+import functools
+import zlib
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, NullCache
 
 
-class _ForgivingCache(FunctionCache):
+class _Cache(NullCache):
     """Numba's cache, for which a damaged entry is a miss and a full disk is no error."""
 
+    def __init__(self, function: Any, on_miss: Callable[[], None]) -> None:
+        self._on_miss, self._disk = on_miss, None
+        # Numba tries NUMBA_CACHE_DIR, the package's folder and the user's cache folder. If all are
+        # read-only, as in a locked container, each process compiles for itself.
+        with contextlib.suppress(RuntimeError):
+            self._disk = FunctionCache(function)
+            # Numba watches the function's own file, but its neighbours are compiled into it too.
+            index = self._disk._cache_file
+            folder = Path(function.__code__.co_filename).parent
+            index._source_stamp = (index._source_stamp, _checksum(folder))
+
     def load_overload(self, signature: Any, target_context: Any) -> Any:
-        try:
-            return super().load_overload(signature, target_context)
-        except Exception:  # Unpickling a damaged file can raise anything.
-            with contextlib.suppress(OSError):
-                self.flush()
-            return None
+        compiled = None
+        if self._disk:
+            try:
+                compiled = self._disk.load_overload(signature, target_context)
+            except Exception:  # Unpickling a damaged file can raise anything.
+                with contextlib.suppress(OSError):
+                    self._disk.flush()
+        if compiled is None:
+            self._on_miss()
+        return compiled
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        with contextlib.suppress(Exception):
-            super().save_overload(signature, compiled)
+        if self._disk:
+            with contextlib.suppress(Exception):
+                self._disk.save_overload(signature, compiled)
 
 
-def enable_cache(compilable: Any, function: Any) -> None:
-    """Cache a Numba dispatcher or `CFunc` of `function` that has not been compiled yet.
+def enable_cache(
+    compilable: Any, function: Any, on_miss: Callable[[], None] = lambda: None
+) -> None:
+    """Cache a Numba dispatcher or `CFunc` of `function` that has not been compiled yet."""
+    compilable._cache = _Cache(function, on_miss)
 
-    Numba tries `NUMBA_CACHE_DIR`, the package's folder and the user's cache folder. If all are
-    read-only, as in a locked container, each process compiles for itself.
-    """
-    with contextlib.suppress(RuntimeError):
-        compilable._cache = _ForgivingCache(function)
+
+@functools.cache
+def _checksum(folder: Path) -> int:
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py"))))

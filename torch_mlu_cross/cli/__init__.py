@@ -6,9 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from .. import BackendError, __version__
-from . import bench, info
+from .._extras import MissingExtraError
+from ..factor import GraphError
+from . import bench, info, solve
 
-_COMMANDS = {"info": info, "bench": bench}
+_COMMANDS = {"info": info, "bench": bench, "solve": solve}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout once more as it exits, and would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (BackendError, OSError) as error:
-        print(f"torch-mlu-cross: {error}", file=sys.stderr)
+    except (BackendError, GraphError, MissingExtraError, OSError) as error:
+        about_a_file = isinstance(error, OSError) and error.filename
+        cause = f"{error.filename}: {error.strerror}" if about_a_file else error  # type: ignore[union-attr]
+        print(f"torch-mlu-cross: {cause}", file=sys.stderr)
         return 1
     return status

@@ -2,8 +2,6 @@
 
 import functools
 import platform
-import zlib
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -31,8 +29,6 @@ JIT_DISABLED = bool(numba.config.DISABLE_JIT)
 _SIGNATURE = types.void(types.int64, types.int64, types.CPointer(types.int64))
 # The kernel's arguments are three addresses and then the plan's table.
 _TABLE = 3
-# Numba notices edits to this file alone, and the kernel is made from its neighbours too.
-_SOURCES = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
 
 
 def converts_float16() -> bool:
@@ -46,12 +42,11 @@ def converts_float16() -> bool:
 @functools.cache
 def build(dtype: str, fused: str, block: Block) -> Any:
     """A C function `(begin, end, arguments)` that does the runs from `begin` up to `end`."""
-    rows, sources = block.rows, _SOURCES
+    rows = block.rows
     whole = vector_ir.variant(dtype, fused, block)
     single = vector_ir.variant(dtype, fused, block._replace(rows=1))
 
     def cross_runs(begin: int, end: int, arguments: Any) -> None:
-        sources  # noqa: B018 (a closure's values are part of Numba's cache key)
         at = _TABLE + RUN_STRIDES
         along = (arguments[at], arguments[at + 1], arguments[at + 2])
         at = _TABLE + COMPONENT_STRIDES

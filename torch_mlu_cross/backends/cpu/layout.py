@@ -66,8 +66,10 @@ def plan(shape: Ints, dim: int, strides: tuple[Ints, ...], itemsize: int) -> Pla
     access = tuple(_access(*pair, step) for pair in zip(run.strides, components, strict=True))
     if step > 1:
         rows = lanes // step
+    elif run.size >= lanes and STRIDED not in access:
+        rows = lanes
     else:
-        rows = lanes if run.size >= lanes and STRIDED not in access else 8
+        rows = 8
 
     axes[position] = _Axis(-(-run.size // TILE), tuple(TILE * s for s in run.strides))
     loops = [(index, axis) for index, axis in enumerate(axes) if axis.size > 1][::-1]

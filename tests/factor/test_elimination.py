@@ -1,0 +1,77 @@
+"""Sparse elimination against dense linear algebra, on random patterns."""
+
+import numpy as np
+import pytest
+
+from torch_mlu_cross.factor import BlockRowMatrix, GraphError
+from torch_mlu_cross.factor.block_rows import Pattern
+from torch_mlu_cross.factor.elimination import cholesky, ordering, products, tree
+from torch_mlu_cross.factor.elimination.analysis import Analysis
+from torch_mlu_cross.factor.elimination.inverse import SelectedInverse
+
+
+class System:
+    """Two graphs with blocks of mixed sizes, some fixed columns, and rows that repeat a column."""
+
+    def __init__(self, seed):
+        rng = np.random.default_rng(seed)
+        count = int(rng.choice([1, 2, 5, 20, 60]))
+        widths = rng.choice([[1, 2, 3, 6, 9, 17], [3], [6]][seed % 3], count)
+        rows = [np.arange(count)[:, None], *(rng.integers(count, size=(count, k)) for k in (2, 3))]
+        self.pattern = Pattern.of_rows(rows, [20, int(widths[0]), 2], widths)
+        block_rows, block_columns = self.pattern.blocks
+        self.values = rng.standard_normal(
+            (2, self.pattern.heights[block_rows] @ widths[block_columns])
+        )
+        free, early = rng.random(count) < 0.85, rng.random(count) < 0.2 * (seed % 2)
+        self.neighbours = ordering.adjacency(self.pattern)
+        order = ordering.fill_reducing(self.neighbours, widths, free, early)
+        self.analysis = Analysis(self.pattern, self.neighbours, order)
+        self.free = np.repeat(free, widths)
+        self.dense = np.stack(
+            [BlockRowMatrix(self.pattern, v).to_scipy().toarray() for v in self.values]
+        )
+        self.right = rng.standard_normal(self.dense.shape[:2])
+        self.relative, self.absolute = np.array([0.0, 0.5]), rng.random((2, widths.sum()))
+
+    def normal(self):
+        matrix = self.dense.swapaxes(1, 2) @ self.dense
+        added = self.relative[:, None] * matrix.diagonal(0, 1, 2) + self.absolute
+        return (matrix + added[:, None] * np.eye(len(self.free)))[:, self.free][:, :, self.free]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_cholesky_and_its_inverse(seed, monkeypatch):
+    if seed % 4 == 0:
+        monkeypatch.setattr(ordering, "_FLOPS_PER_EDGE", 0)
+    system = System(seed)
+    gradient = products.transposed_times(system.pattern, system.values, system.right)
+    np.testing.assert_allclose(gradient, np.einsum("gij,gi->gj", system.dense, system.right))
+    image = products.times(system.pattern, system.values, gradient)
+    np.testing.assert_allclose(image, np.einsum("gij,gj->gi", system.dense, gradient))
+
+    triangle = cholesky.factorize(system.analysis, system.values, system.relative, system.absolute)
+    inverse = np.zeros((2, len(system.free), len(system.free)))
+    inverse[np.ix_([0, 1], system.free, system.free)] = np.linalg.inv(system.normal())
+    expected = np.einsum("gij,gj->gi", inverse, gradient)
+    np.testing.assert_allclose(triangle.solve(gradient), expected, atol=1e-10)
+
+    selected, starts = SelectedInverse(triangle), system.pattern.column_starts
+    for pair in zip(*system.neighbours.nonzero(), strict=True):
+        scalars = np.concatenate([np.arange(starts[k], starts[k + 1]) for k in pair])
+        expected = inverse[:, scalars][:, :, scalars]
+        np.testing.assert_allclose(selected.blocks(scalars[None])[:, 0], expected, atol=1e-12)
+
+
+def test_a_breakdown_in_one_graph_leaves_the_other_whole():
+    system = System(3)
+    system.values[0] = 0
+    triangle = cholesky.factorize(system.analysis, system.values, np.zeros(2), 0 * system.absolute)
+    assert triangle.weakest[0] == 0 < triangle.weakest[1]
+
+
+def test_fill_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(tree, "MAX_ENTRIES", 10)
+    pattern = Pattern.of_rows([np.arange(8)[None]], [1], np.ones(8, int))
+    with pytest.raises(GraphError, match="more than 10 entries"):
+        Analysis(pattern, ordering.adjacency(pattern), np.arange(8))

@@ -1,0 +1,117 @@
+"""Solve a graph file. The exit status is 0 only if the solve converged."""
+
+import argparse
+import contextlib
+import errno
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .. import _extras, factor
+from ..factor import drawing
+from ..factor.errors import listed
+
+_NOT_CONVERGED = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("input", metavar="IN", help="a g2o, TORO or iSAM file")
+    add("-o", "--output", metavar="OUT", help="write the solved graph")
+    add("--robust", action="store_true", help="reject false edges; consecutive ids are trusted")
+    add("--plot", metavar="PNG", help="draw the trajectory before and after")
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--tum", metavar="FILE", help="write the trajectory in the TUM format")
+    add("--kitti", metavar="FILE", help="write the trajectory in the KITTI format")
+    add("--repair", action="store_true", help="mend indefinite information matrices")
+    add("--keep-guess", action="store_true", help="start from the file's vertices")
+    add("--method", choices=["gauss-newton", "levenberg-marquardt"], default="gauss-newton")
+    add("--max-iterations", type=int, default=200, metavar="N", help="(default: %(default)s)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check_outputs(arguments)
+    graph = factor.read(arguments.input, repair=arguments.repair)
+    with _status_line() as progress:
+        result = graph.optimize(
+            initialize=not arguments.keep_guess,
+            method=arguments.method,
+            max_iterations=arguments.max_iterations,
+            robust=arguments.robust,
+            progress=progress,
+        )
+    if arguments.output:
+        factor.write(arguments.output, graph, result)
+    if arguments.tum:
+        factor.write_tum(arguments.tum, result[graph.poses])
+    if arguments.kitti:
+        factor.write_kitti(arguments.kitti, result[graph.poses])
+    if arguments.plot:
+        drawing.save(arguments.plot, graph, result)
+    print(_as_json(graph, result) if arguments.json else _as_text(graph, result))
+    return 0 if result.converged else _NOT_CONVERGED
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Find out now, and not after a long solve."""
+    if arguments.plot:
+        _extras.require("matplotlib", "plot")
+    others = [path for path in (arguments.plot, arguments.tum, arguments.kitti) if path]
+    outputs = [*others, *filter(None, [arguments.output])]
+    for path in outputs:
+        if Path(path).is_dir() or not Path(path).parent.is_dir():
+            code = errno.EISDIR if Path(path).is_dir() else errno.ENOENT
+            raise OSError(code, os.strerror(code), path)
+    for path in others:
+        rivals = [Path(other).resolve() for other in (arguments.input, *outputs)]
+        if rivals.count(Path(path).resolve()) > 1:
+            raise factor.GraphError(f"{path} would overwrite the input or another output")
+
+
+@contextlib.contextmanager
+def _status_line() -> Iterator[Callable[[str], None] | None]:
+    def show(text: str) -> None:
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+    if not sys.stderr.isatty():
+        yield None
+        return
+    try:
+        yield show
+    finally:
+        show("")
+
+
+def _as_text(graph: factor.Graph, result: factor.Result) -> str:
+    lines = [
+        repr(graph).removeprefix("<Graph: ").removesuffix(">"),
+        *(f"note: {note}" for note in graph.notes + result.notes),
+        f"cost {result.initial_cost:.10g} -> {result.cost:.10g} in {result.iterations} iterations",
+        f"{result.reason}: {result.message}",
+    ]
+    if result.rejected:
+        edges = ["-".join(map(str, one.ids)) for one in result.rejected]
+        lines.append(f"rejected {len(edges)} edges (--json lists all): {listed(edges)}")
+    return "\n".join(lines)
+
+
+def _as_json(graph: factor.Graph, result: factor.Result) -> str:
+    def number(value: float) -> float | None:
+        return value if math.isfinite(value) else None
+
+    report = {
+        "cost": number(result.cost),
+        "initial_cost": number(result.initial_cost),
+        "converged": result.converged,
+        "reason": result.reason,
+        "message": result.message,
+        "iterations": result.iterations,
+        "history": [number(cost) for cost in result.history],
+        "rejected": [one.ids for one in result.rejected],
+        "notes": graph.notes + result.notes,
+        "seconds": result.seconds,
+    }
+    return json.dumps(report)

@@ -1,0 +1,1 @@
+"""The built-in factors, one module for each family."""

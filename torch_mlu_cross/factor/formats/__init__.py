@@ -1,0 +1,41 @@
+"""Reading and writing graphs and trajectories."""
+
+import os
+
+from ..errors import FileFormatError
+from ..graph import Graph
+from ..variables import Values
+from . import files, record_reader, record_writer
+from .trajectories import write_kitti, write_tum
+
+__all__ = ["read", "write", "write_kitti", "write_tum"]
+
+
+def read(path: str | os.PathLike[str], *, repair: bool = False) -> Graph:
+    """Read a g2o, TORO or iSAM file as a float64 graph. The content tells the format and dimension.
+
+    Variables without a vertex line get a guess chained from the edges. Edges between consecutive
+    ids are marked as trusted.
+
+    Args:
+        repair: mend information matrices that are indefinite, instead of refusing them.
+
+    Raises:
+        FileFormatError: with the file and the line.
+    """
+    lines = files.read_lines(path)
+    if not any(line.partition("#")[0].strip() for line in lines):
+        raise FileFormatError(f"{path}: the file has no records")
+    return record_reader.read(lines, os.fspath(path), repair)
+
+
+def write(path: str | os.PathLike[str], graph: Graph, values: Values | None = None) -> None:
+    """Write a graph as g2o, with `values`, such as a result, or else its guess as the vertices.
+
+    A graph from a file that g2o cannot hold is written in that file's format. If writing fails,
+    a file that was there stays whole.
+
+    Raises:
+        GraphError: the graph has a factor for which there is no record.
+    """
+    files.write_lines(path, record_writer.lines(graph, graph.guess() if values is None else values))

@@ -1,0 +1,66 @@
+"""Text in and out of files."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from ..errors import FileFormatError
+
+MAX_CHARACTERS = 1 << 30
+
+
+def read_lines(path: str | os.PathLike[str]) -> list[str]:
+    """The lines of a UTF-8 file. Other bytes matter only where they are outside a comment."""
+    too_large = FileFormatError(f"{path}: larger than the limit of {MAX_CHARACTERS:,} bytes")
+    if os.path.getsize(path) > MAX_CHARACTERS:
+        raise too_large
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        # A pipe has no size to ask for.
+        text = file.read(MAX_CHARACTERS + 1)
+    if len(text) > MAX_CHARACTERS:
+        raise too_large
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise FileFormatError(
+            f"{path}:{line}: this is not UTF-8 text; is it compressed, or UTF-16?"
+        )
+    return text.split("\n")
+
+
+def write_lines(path: str | os.PathLike[str], lines: Iterable[str]) -> None:
+    with replacing(path) as file:
+        file.writelines(f"{line}\n".encode() for line in lines)
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[Any]]:
+    """A binary file that takes the place of `path` only once it is complete."""
+    if Path(path).exists() and not Path(path).is_file():
+        # A pipe or a device, which must not be replaced, or a folder, which `open` refuses.
+        with open(path, "wb") as file:
+            yield file
+        return
+    target = Path(path).resolve()
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
+        os.replace(partial, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def join(*fields: object) -> str:
+    """One line. Python prints a float with the digits that it takes to read it back exactly."""
+    return " ".join(map(str, fields))

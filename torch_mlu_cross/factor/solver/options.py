@@ -1,0 +1,32 @@
+"""The settings of a solve. `Graph.optimize` says what each means."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..errors import GraphError
+
+_METHODS = ("gauss-newton", "levenberg-marquardt")
+
+
+@dataclass(frozen=True)
+class Options:
+    method: str = "gauss-newton"
+    max_iterations: int = 200
+    tolerance: float | None = None
+    step_tolerance: float = 0.0
+    progress: Callable[[str], None] | None = None
+
+    def __post_init__(self) -> None:
+        if self.method not in _METHODS:
+            raise GraphError(f"unknown method {self.method!r}; choose from {', '.join(_METHODS)}")
+        if not isinstance(self.max_iterations, int) or self.max_iterations < 0:
+            raise GraphError(f"max_iterations must be 0 or more, not {self.max_iterations!r}")
+        for name in ("tolerance", "step_tolerance"):
+            value = getattr(self, name) or 0.0
+            if not isinstance(value, int | float) or not 0 <= value < math.inf:
+                raise GraphError(f"{name} must be a number, 0 or more, not {value!r}")
+
+    def report(self, text: str) -> None:
+        if self.progress:
+            self.progress(text)
