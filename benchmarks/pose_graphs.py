@@ -23,6 +23,7 @@ ROUNDS = 7
 
 
 def timed(call: Callable):
+    time.sleep(0.05)  # Lets the last contestant's threads stop spinning.
     start = time.perf_counter()
     result = call()
     return time.perf_counter() - start, result

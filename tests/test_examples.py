@@ -15,3 +15,36 @@ def test_mesh_normals(tmp_path, mesh):
     before, after = map(float, re.findall(r"off by ([\d.]+)", printed.stdout))
     assert after < before / 2
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def run_example(name, size, tmp_path):
+    picture = tmp_path / "picture.png"
+    printed = run_python(f"examples/{name}.py", "--size", size, "--output", picture).stdout
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    return printed
+
+
+def numbers(pattern, text):
+    return [float(group) for group in re.search(pattern, text).groups()]
+
+
+def test_localise(tmp_path):
+    printed = run_example("localise", 40, tmp_path)
+    alone, fused = numbers(r"converged; RMS error (\S+) m .* and (\S+) m fused", printed)
+    assert fused < alone / 3
+
+
+def test_plan(tmp_path):
+    assert run_example("plan", 25, tmp_path).count("converged, feasible True, clearance -") == 2
+
+
+def test_quadrotor(tmp_path):
+    violation, miss = numbers(
+        r"violation (\S+); final miss (\S+)", run_example("quadrotor", 40, tmp_path)
+    )
+    assert violation < 1e-9 and miss < 0.1
+
+
+def test_learn_weights(tmp_path):
+    before, after = numbers(r"error (\S+) -> (\S+)", run_example("learn_weights", 15, tmp_path))
+    assert after < before / 2

@@ -43,6 +43,11 @@ def differentiable_cross(keys: Any, a: Tensor, b: Tensor, dim: int | None = None
         return _Cross.apply(a, b, dim, torch.is_grad_enabled())  # type: ignore[attr-defined]
 
 
+def is_transforming() -> bool:
+    """Whether forward mode or a `torch.func` transform is under way."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def can_write_directly(a: Tensor, b: Tensor, out: Tensor) -> bool:
     """Whether `out` may be filled behind autograd's back, with no tangent or transform to lose."""
     if torch._C._are_functorch_transforms_active():

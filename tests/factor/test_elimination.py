@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from torch_mlu_cross import factor
 from torch_mlu_cross.factor import BlockRowMatrix, GraphError
 from torch_mlu_cross.factor.block_rows import Pattern
-from torch_mlu_cross.factor.elimination import cholesky, ordering, products, tree
+from torch_mlu_cross.factor.elimination import cholesky, ordering, products, qr, tree
 from torch_mlu_cross.factor.elimination.analysis import Analysis
 from torch_mlu_cross.factor.elimination.inverse import SelectedInverse
 
@@ -75,3 +76,31 @@ def test_fill_past_the_limit_is_refused(monkeypatch):
     pattern = Pattern.of_rows([np.arange(8)[None]], [1], np.ones(8, int))
     with pytest.raises(GraphError, match="more than 10 entries"):
         Analysis(pattern, ordering.adjacency(pattern), np.arange(8))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_qr(seed):
+    system = System(seed)
+    system.relative[:] = 0
+    damping = (system.relative, system.absolute)
+    triangle, solution = qr.factorize(system.analysis, system.values, system.right, *damping)
+    gradient = np.einsum("gij,gi->gj", system.dense, system.right)
+    expected = np.zeros(gradient.shape)
+    expected[:, system.free] = np.linalg.solve(system.normal(), -gradient[:, system.free, None])[
+        ..., 0
+    ]
+    np.testing.assert_allclose(solution, expected, atol=1e-10)
+    np.testing.assert_allclose(triangle.solve(-gradient), expected, atol=1e-10)
+
+
+def test_qr_keeps_what_the_normal_equations_lose():
+    # The sum of two numbers is known a billion times better than either.
+    graph = factor.Graph()
+    v = graph.add_vectors([[5.0], [-4.0]])
+    graph.add(factor.custom(lambda a, b: a + b - 1, v[0], v[1]), sigmas=1e-9)
+    graph.add(factor.prior(v, [[1], [2]]))
+    lost = graph.optimize(elimination="cholesky")
+    assert not lost.converged and abs(lost[v][0].item()) > 1
+    for result in (graph.optimize(elimination="qr"), graph.optimize()):
+        assert result.converged and result[v].flatten().tolist() == pytest.approx([0, 1], abs=1e-6)
+    assert "by QR" in result.notes[0]

@@ -224,3 +224,12 @@ def test_a_mistake_is_named(message):
     with pytest.raises(GraphError, match=message):
         MISTAKES[message](graph, x, v)
         graph.cost()
+
+
+def test_a_loop_variable_that_a_function_captures_is_not_silently_shared():
+    graph = factor.Graph()
+    v = graph.add_vectors(3, dim=1)
+    for k in range(3):
+        graph.add(factor.custom(lambda x: x - k, v[k]))  # noqa: B023
+    with pytest.raises(GraphError, match="outside name 'k', which changed"):
+        graph.optimize()

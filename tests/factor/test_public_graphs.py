@@ -128,3 +128,9 @@ def test_solve_shows_progress_on_a_terminal(triangle):
         [sys.executable, "-m", "torch_mlu_cross", "solve", "in.g2o"], stderr=theirs, check=True
     )
     assert b"step 1: cost" in os.read(ours, 10_000)
+
+
+@pytest.mark.parametrize("name", POSE_GRAPHS)
+def test_qr_reaches_the_same_cost(name):
+    result = factor.read(shared_file(name)).optimize(elimination="qr")
+    assert result.converged and result.cost == pytest.approx(best_known(name), rel=1e-6)

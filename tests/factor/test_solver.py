@@ -23,7 +23,8 @@ def never_rises(history):
 
 @both_dims
 @pytest.mark.parametrize("method", ["gauss-newton", "levenberg-marquardt"])
-def test_the_optimum_is_scipys(dim, method):
+@pytest.mark.parametrize("elimination", ["cholesky", "qr"])
+def test_the_optimum_is_scipys(dim, method, elimination):
     world = World(dim, count=7, loops=4)
     information = random_information(3 * dim - 3, len(world.first))
     whitener = torch.linalg.cholesky(information).mT.numpy()
@@ -34,7 +35,7 @@ def test_the_optimum_is_scipys(dim, method):
 
     theirs = scipy.optimize.least_squares(residuals, world.truth.vector()[1:].flatten(), ftol=1e-13)
     graph = world.graph(information=information)
-    result = graph.optimize(method=method)
+    result = graph.optimize(method=method, elimination=elimination)
     assert (result.converged, result.reason) == (True, "converged")
     assert result.cost == pytest.approx(theirs.cost, rel=1e-8)
     assert result.cost == result.history[-1] == pytest.approx(float(graph.cost(result)))

@@ -19,7 +19,7 @@ _NOT_CONVERGED = 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", metavar="IN", help="a g2o, TORO or iSAM file")
+    add("input", metavar="IN", help="a g2o, TORO, iSAM, BAL or Bundler file")
     add("-o", "--output", metavar="OUT", help="write the solved graph")
     add("--robust", action="store_true", help="reject false edges; consecutive ids are trusted")
     add("--plot", metavar="PNG", help="draw the trajectory before and after")
@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repair", action="store_true", help="mend indefinite information matrices")
     add("--keep-guess", action="store_true", help="start from the file's vertices")
     add("--method", choices=["gauss-newton", "levenberg-marquardt"], default="gauss-newton")
+    add("--elimination", choices=["cholesky", "qr"])
     add("--max-iterations", type=int, default=200, metavar="N", help="(default: %(default)s)")
 
 
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
             initialize=not arguments.keep_guess,
             method=arguments.method,
             max_iterations=arguments.max_iterations,
+            elimination=arguments.elimination,
             robust=arguments.robust,
             progress=progress,
         )

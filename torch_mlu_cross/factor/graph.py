@@ -147,6 +147,12 @@ class Graph:
         self._structure = None
         return own
 
+    def constrain(self, factors: Factors) -> Factors:
+        """Add factors as hard constraints: their residuals must be zero, and cost nothing."""
+        own = self.add(factors)
+        own._hard, own._noise = True, None
+        return own
+
     def fix(self, variables: Variables) -> None:
         """Keep these variables at their guess, as g2o's `FIX` does."""
         self._require_own(variables)
@@ -181,10 +187,15 @@ class Graph:
         max_iterations: int = 200,
         tolerance: float | None = None,
         step_tolerance: float = 0.0,
+        constraint_tolerance: float = 1e-10,
+        elimination: str | None = None,
         robust: bool = False,
         progress: Callable[[str], None] | None = None,
     ) -> Result:
         """Minimise the cost. The graph stays as it was.
+
+        The values are differentiable with respect to the data, the noise, the guess of a fixed
+        variable, and whatever tensors a custom factor uses.
 
         Args:
             start: values to begin from in place of the guess, such as an earlier result.
@@ -193,8 +204,13 @@ class Graph:
             method: "gauss-newton", which shortens or damps a step only if it fails, or
                 "levenberg-marquardt".
             tolerance: converged when an undamped step would lower the cost by less than
-                `tolerance * cost`, or by no more than rounding. The default is 1e-9.
+                `tolerance * cost`, or by no more than rounding. The default is 1e-9, or 1e-14 if
+                a gradient is wanted.
             step_tolerance: converged, too, when no entry of such a step is larger than this.
+            constraint_tolerance: and only if no constraint's residual is larger than this, or than
+                rounding.
+            elimination: "cholesky", or "qr", which is slower and never forms the normal equations.
+                By default it is Cholesky, and QR takes over if that loses too many digits.
             robust: find the factors that disagree with the rest, among those not `trusted`, and
                 solve without them.
             progress: is called with a line of text after each step.
@@ -204,9 +220,17 @@ class Graph:
         """
         from . import solver
 
-        options = solver.Options(method, max_iterations, tolerance, step_tolerance, progress)
+        options = solver.Options(
+            method,
+            max_iterations,
+            tolerance,
+            step_tolerance,
+            progress,
+            elimination,
+            constraint_tolerance,
+        )
         initialize = start is None if initialize is None else initialize
-        solution = solver.solve(self._problem, self._state(start), options, initialize, robust)
+        solution = solver.solve(self._problem, self._start(start), options, initialize, robust)
         return Result(solution, self._added)
 
     def step(self, start: Values | None = None, **options: Any) -> Result:
@@ -303,6 +327,20 @@ class Graph:
             state[kind] = torch.cat([given.to(later), later], -1)
         return state
 
+    def _start(self, values: Values | None) -> State:
+        """Where a solve starts. A fixed variable is at its guess, and `values` pass on no gradient."""
+        state = self._state(None)
+        if values is None:
+            return state
+        for kind, given in self._state(values).items():
+            fixed = torch.zeros(given.shape[-1], dtype=torch.bool)
+            fixed[list(self._tables[kind].fixed)] = True
+            given = given.detach()
+            state[kind] = (
+                torch.where(fixed.to(given.device), state[kind], given) if fixed.any() else given
+            )
+        return state
+
     def _problem(self) -> "Problem":
         from .problem import Problem, Stopwatch
         from .structure import Columns, Structure
@@ -347,8 +385,7 @@ def _new_ids(ids: Any, count: int, taken: set[int], name: str) -> list[int]:
 def _guess_of(table: Table, form: group.Format) -> Tensor:
     zero = torch.zeros(table.kind.size, dtype=form.dtype, device=form.device)
     parts = [form.rows(zero if x is None else x, shape, 1, "a guess") for shape, x in table.guesses]
-    # A copy, so that no result shares memory with a user's tensor.
-    guess = group.components_first(parts).clone()
+    guess = group.components_first(parts)
     if not guess.sum().isfinite() and not guess.isfinite().all():
         index = int((~guess.isfinite()).flatten(0, 1).any(0).nonzero()[0])
         raise GraphError(f"the guess for {table.label(index)} is not finite")

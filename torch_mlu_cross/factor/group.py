@@ -52,7 +52,8 @@ class Format(NamedTuple):
 def components_first(parts: Sequence[Tensor]) -> Tensor:
     """Join tensors of (graphs, n, own axes) into one of (own axes, graphs, n)."""
     joined = parts[0] if len(parts) == 1 else torch.cat(list(parts), 1)
-    return joined.movedim((0, 1), (-2, -1)).contiguous()
+    # Always a copy, so that nothing changes under a result when its inputs do.
+    return joined.movedim((0, 1), (-2, -1)).clone(memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True)
@@ -177,9 +178,22 @@ def tensors_of(factors: Factors, form: Format) -> list[Tensor]:
     return tensors
 
 
+def _same_number(a: object, b: object) -> bool:
+    return isinstance(a, int | float) and isinstance(b, int | float) and a == b
+
+
 def _join(members: list[tuple[int, Factors, list[Tensor]]]) -> Group:
     numbers, added, tensors = zip(*members, strict=True)
     first: Factors = added[0]
+    for factors in added[1:]:
+        for name, value in factors._captured.items():
+            if first._captured.get(name, value) is not value and not _same_number(
+                first._captured[name], value
+            ):
+                raise GraphError(
+                    f"{first._model.name} uses the outside name {name!r}, which changed between "
+                    f"factors, so all would see its last value; pass it as data, {name}=..."
+                )
     counts = [factors._trusted.size for factors in added]
     origin = np.stack([np.repeat(numbers, counts), np.concatenate([np.arange(n) for n in counts])])
     index = np.empty((len(first._variables), origin.shape[1]), np.int64)

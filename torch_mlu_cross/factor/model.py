@@ -30,6 +30,7 @@ class Model:
             graphs, factors), in a tensor of its own. Left out, autograd does it.
         symmetry: the motions of the whole world that leave the residual alone.
         opaque: the residual may use tensors that are not among its arguments.
+        check: "clearance" or "limit", and a function that gives each factor's, for the result.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Model:
     symmetry: Literal["none", "rigid", "similarity", "unknown"] = "none"
     key: Hashable = None
     opaque: bool = False
+    check: tuple[str, Callable[..., Tensor]] | None = field(default=None, compare=False)
 
 
 class Factors:
@@ -70,6 +72,7 @@ class Factors:
         self._loss: Loss | None = None
         self._trusted = np.zeros(self._shape, bool)
         self._hard = False
+        self._captured: dict[str, Any] = {}
 
     @property
     def shape(self) -> tuple[int, ...]:

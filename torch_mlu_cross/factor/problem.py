@@ -1,6 +1,7 @@
 """A graph's factors with their current data: its cost and its linearisation at any state."""
 
 import contextlib
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -57,6 +58,10 @@ class Problem:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     @property
+    def is_constrained(self) -> bool:
+        return any(group.hard for group in self.groups)
+
+    @functools.cached_property
     def hard_rows(self) -> np.ndarray:
         """The scalar rows that are constraints."""
         hard = np.array([group.hard for group in self.groups], bool)

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import rigid
 from .errors import GraphError
 from .pose import Pose, unpack
+from .tensors import as_float_tensor
 
 
 class Kind(NamedTuple):
@@ -104,6 +105,33 @@ class Values:
         self._tables, self._state, self._batched = dict(tables), state, batched
 
     def __getitem__(self, variables: Variables) -> Any:
+        kind, index = self._locate(variables)
+        values = self._state[kind]
+        values = values.index_select(2, torch.tensor(index.ravel(), device=values.device))
+        values = values if self._batched else values[:, 0]
+        values = values if index.ndim else values[..., 0]
+        return unpack(values) if kind.is_pose else values.movedim(0, -1)
+
+    def replace(self, variables: Variables, new: Any) -> "Values":
+        """A copy in which `variables` have the `new` values, such as a plan shifted by a step."""
+        kind, index = self._locate(variables)
+        old = self._state[kind]
+        if isinstance(new, Pose) != kind.is_pose:
+            raise GraphError(f"these are {kind}, and cannot take a {type(new).__name__}")
+        rows = (new.vector() if kind.is_pose else as_float_tensor(new, "the new values")).to(old)
+        shape = (old.shape[1], *index.shape, kind.size)
+        pairs = zip(rows.shape[::-1], shape[::-1], strict=False)
+        if (
+            rows.dim() > len(shape)
+            or rows.shape[-1:] != shape[-1:]
+            or any(m not in (1, n) for m, n in pairs)
+        ):
+            raise GraphError(f"values of shape {tuple(rows.shape)} do not fit {variables}")
+        rows = rows.expand(shape).reshape(len(old[0]), -1, kind.size).permute(2, 0, 1)
+        changed = old.index_copy(2, torch.tensor(index.ravel(), device=old.device), rows)
+        return Values(self._tables, self._state | {kind: changed}, self._batched)
+
+    def _locate(self, variables: Variables) -> tuple[Kind, np.ndarray]:
         if not isinstance(variables, Variables):
             raise TypeError(
                 f"values are indexed by variables, as in graph.poses, not {variables!r}"
@@ -112,8 +140,4 @@ class Values:
         known = self._tables.get(kind) is variables._table
         if not known or index.max(initial=-1) >= self._state[kind].shape[-1]:
             raise GraphError("these variables belong to another graph, or were added later")
-        values = self._state[kind]
-        values = values.index_select(2, torch.tensor(index.ravel(), device=values.device))
-        values = values if self._batched else values[:, 0]
-        values = values if index.ndim else values[..., 0]
-        return unpack(values) if kind.is_pose else values.movedim(0, -1)
+        return kind, index

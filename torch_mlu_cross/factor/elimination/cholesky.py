@@ -17,7 +17,7 @@ from .compiled import (
     unsigned,
 )
 from .products import Arrays, read_row
-from .triangle import Triangle
+from .triangle import Triangle, damping_of
 
 # Added to a diagonal entry, this holds its scalar still to far below rounding.
 HELD = 1e150
@@ -30,44 +30,33 @@ def factorize(
     values: np.ndarray,
     relative: np.ndarray,
     absolute: np.ndarray,
-    *,
     spent: Triangle | None = None,
-    left: tuple[Pattern, np.ndarray] | None = None,
 ) -> Triangle:
-    """Factorise J'J, with its diagonal d raised by `relative * d + absolute`.
+    """Factorise J'J, damped as `damping_of` says.
 
-    `relative` has one entry for each graph, and `absolute` one for each column too. Where d is
-    zero, 1 stands in for it.
-
-    Args:
-        spent: a triangle whose memory may be taken over, which saves its page faults.
-        left: makes it the symmetric `left' J`, with a pattern that may have other row heights.
+    The memory of a `spent` triangle is taken over, which saves its page faults.
     """
-    graphs = len(values)
-    pattern, lefts = left or (analysis.pattern, values)
-    panels = spent.panels if spent else np.empty((graphs, analysis.entries))
+    return factorize_sum(analysis, [(analysis.pattern, values, values)], relative, absolute, spent)
+
+
+def factorize_sum(
+    analysis: Analysis,
+    terms: list[tuple[Pattern, np.ndarray, np.ndarray]],
+    relative: np.ndarray,
+    absolute: np.ndarray,
+    spent: Triangle | None = None,
+) -> Triangle:
+    """The same for a sum of symmetric products A'B, whose patterns may differ in row heights."""
+    panels = spent.panels if spent else np.empty((len(relative), analysis.entries))
     panels.fill(0.0)
-    triangle = Triangle(analysis, panels, np.zeros(absolute.shape), np.ones(graphs))
-    _assemble(
-        pattern.arrays,
-        lefts,
-        values,
-        analysis.position,
-        analysis.targets,
-        analysis.longest_row,
-        panels,
-    )
-    on_diagonal = analysis.diagonal_entries
-    diagonal = panels[:, on_diagonal]
-    triangle.diagonal[:, analysis.scalars] = diagonal
-    damped = diagonal + relative[:, None] * np.where(diagonal > 0, diagonal, 1.0)
-    damped += absolute[:, analysis.scalars]
-    panels[:, on_diagonal] = damped
+    for pattern, left, right in terms:
+        where = (analysis.position, analysis.targets, analysis.longest_row)
+        _assemble(pattern.arrays, left, right, *where, panels)
+    diagonal = panels[:, analysis.diagonal_entries]
+    damped = diagonal + damping_of(diagonal, relative, absolute[:, analysis.scalars])
+    panels[:, analysis.diagonal_entries] = damped
     complete = _factorize(analysis.layout, analysis.deepest, panels)
-    with np.errstate(all="ignore"):
-        ratios = (panels[:, on_diagonal] ** 2 / damped).min(1, initial=1.0)
-    triangle.weakest = np.where(complete & (ratios > 0), ratios, 0.0)
-    return triangle
+    return Triangle.of(analysis, panels, diagonal, damped, complete)
 
 
 @kernel

@@ -22,6 +22,17 @@ def transposed_times(pattern: Pattern, values: np.ndarray, y: np.ndarray) -> np.
     return columns
 
 
+def point_curvature(
+    pattern: Pattern, values: np.ndarray, points: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The determinant and trace of J'J's 3x3 diagonal blocks, for the columns marked as `points`."""
+    sums = np.zeros((len(values), len(points), 6))
+    _add_squares(pattern.arrays, values, points, sums)
+    xx, xy, yy, xz, yz, zz = np.moveaxis(sums, 2, 0)
+    determinant = xx * (yy * zz - yz * yz) - xy * (xy * zz - yz * xz) + xz * (xy * yz - yy * xz)
+    return determinant, xx + yy + zz
+
+
 @inlined
 def read_row(col_ind: np.ndarray, num_nz: np.ndarray, run: int, out: np.ndarray) -> tuple[int, int]:
     """Put the block columns of the row that starts at `run` in `out`. Gives (count, next run)."""
@@ -60,3 +71,21 @@ def _multiply(
             if num_nz[run] > 0:
                 top += heights[row]
                 row += 1
+
+
+@kernel
+def _add_squares(pattern: Arrays, values: np.ndarray, points: np.ndarray, sums: np.ndarray) -> None:
+    col_ind, num_nz, heights, widths, _ = pattern
+    for graph in range(len(values)):
+        val, at, row = values[graph], 0, 0
+        for run in range(len(col_ind)):
+            for column in range(col_ind[run], col_ind[run] + abs(num_nz[run])):
+                if points[column]:
+                    for line in range(at, at + 3 * heights[row], 3):
+                        for i in range(3):
+                            for j in range(i + 1):
+                                sums[graph, column, i * (i + 1) // 2 + j] += (
+                                    val[line + i] * val[line + j]
+                                )
+                at += heights[row] * widths[column]
+            row += num_nz[run] > 0

@@ -23,6 +23,22 @@ class Triangle:
     diagonal: np.ndarray
     weakest: np.ndarray
 
+    @classmethod
+    def of(
+        cls,
+        analysis: Analysis,
+        panels: np.ndarray,
+        diagonal: np.ndarray,
+        damped: np.ndarray,
+        complete: np.ndarray | bool,
+    ) -> "Triangle":
+        """From the diagonal before and after damping, both in elimination order."""
+        by_column = np.zeros((len(panels), analysis.pattern.column_starts[-1]))
+        by_column[:, analysis.scalars] = diagonal
+        with np.errstate(all="ignore"):
+            ratios = (panels[:, analysis.diagonal_entries] ** 2 / damped).min(1, initial=1.0)
+        return cls(analysis, panels, by_column, np.where(complete & (ratios > 0), ratios, 0.0))
+
     def solve(self, right: np.ndarray) -> np.ndarray:
         """x with L L' x = `right`. Columns that are not eliminated get zero."""
         return self.substitute(right.take(self.analysis.scalars, 1), forward=True)
@@ -33,6 +49,11 @@ class Triangle:
         solution = np.zeros(self.diagonal.shape)
         solution[:, self.analysis.scalars] = ordered
         return solution
+
+
+def damping_of(diagonal: np.ndarray, relative: np.ndarray, absolute: np.ndarray) -> np.ndarray:
+    """What damping adds to a diagonal. `relative` is for each graph, and takes a zero for a 1."""
+    return relative[:, None] * np.where(diagonal > 0, diagonal, 1.0) + absolute
 
 
 @kernel

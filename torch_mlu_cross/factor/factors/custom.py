@@ -1,7 +1,10 @@
 """Factors from a user's own torch function."""
 
+import contextlib
+import dis
+import functools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -25,11 +28,21 @@ def custom(function: Callable[..., Any], /, *variables: Variables, **data: Any) 
             batch axis, if it has one, and the axis of the variables, if they have one. What all
             factors share, such as a network's parameters, belongs in the function's closure.
     """
-    if not callable(function) or not variables:
+    return custom_with_key(function, function, variables, data)
+
+
+def custom_with_key(
+    function: Callable[..., Any],
+    users_own: Callable[..., Any],
+    variables: Sequence[Variables],
+    data: dict[str, Any],
+) -> Factors:
+    """`custom` for a `function` made from `users_own`, which gives it its name and identity."""
+    if not callable(users_own) or not variables:
         raise GraphError("custom takes a function and then at least one variable")
     if reserved := set(data) & set(noise.FORMS):
         raise GraphError(f"custom: give {min(reserved)} to Graph.add")
-    name = getattr(function, "__name__", type(function).__name__)
+    name = getattr(users_own, "__name__", type(users_own).__name__)
     poses = [kind_of(v, f"{name}: each variable").is_pose for v in variables]
     poses += [isinstance(value, Pose) for value in data.values()]
     count, names = len(variables), tuple(data)
@@ -45,9 +58,29 @@ def custom(function: Callable[..., Any], /, *variables: Variables, **data: Any) 
         rows = torch.vmap(one)(*(x.flatten(-2).movedim(-1, 0) for x in tensors))
         return rows.T.unflatten(1, tensors[0].shape[-2:]).to(tensors[0].dtype)
 
-    key = (_identity(function), names, tuple(poses))
+    key = (function is users_own, _identity(users_own), names, tuple(poses))
     model = Model(name, every, symmetry="unknown", key=key, opaque=True)
-    return Factors(model, variables, None, {key: (value, None) for key, value in data.items()})
+    factors = Factors(model, variables, None, {key: (value, None) for key, value in data.items()})
+    factors._captured = _captured(users_own)
+    return factors
+
+
+def _captured(function: Callable[..., Any]) -> dict[str, Any]:
+    """What the names that a function takes from outside stand for at this moment."""
+    if not isinstance(function, types.FunctionType):
+        return {}
+    code, outside = function.__code__, function.__globals__
+    # Attribute names are in `co_names` too, so only the instructions tell which are globals.
+    found = {name: outside[name] for name in _global_names(code) if name in outside}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            found[name] = cell.cell_contents
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _global_names(code: types.CodeType) -> list[str]:
+    return [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
 
 
 def _identity(function: Callable[..., Any]) -> Hashable:

@@ -5,14 +5,14 @@ import os
 from ..errors import FileFormatError
 from ..graph import Graph
 from ..variables import Values
-from . import files, record_reader, record_writer
+from . import bundles, files, record_reader, record_writer
 from .trajectories import write_kitti, write_tum
 
 __all__ = ["read", "write", "write_kitti", "write_tum"]
 
 
 def read(path: str | os.PathLike[str], *, repair: bool = False) -> Graph:
-    """Read a g2o, TORO or iSAM file as a float64 graph. The content tells the format and dimension.
+    """Read a g2o, TORO, iSAM, BAL or Bundler file as a float64 graph. The content tells which.
 
     Variables without a vertex line get a guess chained from the edges. Edges between consecutive
     ids are marked as trusted.
@@ -24,8 +24,11 @@ def read(path: str | os.PathLike[str], *, repair: bool = False) -> Graph:
         FileFormatError: with the file and the line.
     """
     lines = files.read_lines(path)
-    if not any(line.partition("#")[0].strip() for line in lines):
+    first = next(filter(None, (line.partition("#")[0].split() for line in lines)), None)
+    if first is None:
         raise FileFormatError(f"{path}: the file has no records")
+    if bundles.is_header(first):
+        return bundles.read(lines, os.fspath(path), is_bal=len(first) == 3)
     return record_reader.read(lines, os.fspath(path), repair)
 
 
@@ -38,4 +41,5 @@ def write(path: str | os.PathLike[str], graph: Graph, values: Values | None = No
     Raises:
         GraphError: the graph has a factor for which there is no record.
     """
-    files.write_lines(path, record_writer.lines(graph, graph.guess() if values is None else values))
+    writer = bundles if isinstance(graph._source, bundles.Source) else record_writer
+    files.write_lines(path, writer.lines(graph, graph.guess() if values is None else values))

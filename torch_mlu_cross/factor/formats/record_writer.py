@@ -83,6 +83,8 @@ class _Writer:
         def rows(tensor: Tensor) -> Tensor:
             return tensor.detach().cpu().double().expand(count, -1)
 
+        if factors._hard:
+            raise GraphError("no record holds a hard constraint")
         if factors._model == geometry.BEARING_RANGE:
             tag, measured = "BR", [data[name].reshape(-1, 1) for name in ("bearing", "distance")]  # type: ignore[union-attr]
         elif factors._model in (geometry.BETWEEN, geometry.LANDMARK):

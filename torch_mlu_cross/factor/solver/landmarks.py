@@ -13,7 +13,7 @@ from .options import Options
 
 # Stages are few enough that the time grows linearly with the graph.
 _MOST_STAGES, _LEAST_POSES = 64, 10
-_STAGE = Options(max_iterations=4, tolerance=1e-2)
+_STAGE = Options.rough(max_iterations=4, tolerance=1e-2)
 
 
 def place(problem: Problem, state: State, wanted: np.ndarray | None = None) -> State:

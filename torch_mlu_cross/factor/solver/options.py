@@ -16,16 +16,26 @@ class Options:
     tolerance: float | None = None
     step_tolerance: float = 0.0
     progress: Callable[[str], None] | None = None
+    elimination: str | None = None
+    constraint_tolerance: float = 1e-10
+    differentiable: bool = False
 
     def __post_init__(self) -> None:
         if self.method not in _METHODS:
             raise GraphError(f"unknown method {self.method!r}; choose from {', '.join(_METHODS)}")
+        if self.elimination not in (None, "cholesky", "qr"):
+            raise GraphError(f"unknown elimination {self.elimination!r}; choose from cholesky, qr")
         if not isinstance(self.max_iterations, int) or self.max_iterations < 0:
             raise GraphError(f"max_iterations must be 0 or more, not {self.max_iterations!r}")
-        for name in ("tolerance", "step_tolerance"):
+        for name in ("tolerance", "step_tolerance", "constraint_tolerance"):
             value = getattr(self, name) or 0.0
             if not isinstance(value, int | float) or not 0 <= value < math.inf:
                 raise GraphError(f"{name} must be a number, 0 or more, not {value!r}")
+
+    @classmethod
+    def rough(cls, max_iterations: int, tolerance: float) -> "Options":
+        """For a descent whose result is only a start."""
+        return cls(max_iterations=max_iterations, tolerance=tolerance, elimination="cholesky")
 
     def report(self, text: str) -> None:
         if self.progress:

@@ -27,8 +27,8 @@ _FALSE_ALARMS = 1e-6
 _MARGIN, _ENOUGH, _LOWEST = 50, 30, 1e-4
 _STEEPENING = 2.0
 _MOST_PASSES, _MOST_ROUNDS, _MOST_REVIEWS = 4, 80, 30
-_ROUND = Options(max_iterations=2, tolerance=1e-3)
-_SETTLE = Options(max_iterations=20, tolerance=1e-6)
+_ROUND = Options.rough(max_iterations=2, tolerance=1e-3)
+_SETTLE = Options.rough(max_iterations=20, tolerance=1e-6)
 # The weight that lets a suspect join what the trusted factors leave apart, and no more.
 _TRACE = 1e-9
 
@@ -148,7 +148,7 @@ def _surprises(problem: Problem, state: State, kept: list[Tensor]) -> list[Tenso
     """
     current = weighted(problem, kept)
     point = current.evaluate(state, jacobian=True)
-    triangle = linear.factorize(current, point, np.zeros(len(point.cost)), Options()).triangle
+    triangle = linear.factorize(current, point).triangle
     inverse, columns, surprises = SelectedInverse(triangle), problem.structure.columns, []
     for group, is_in in zip(problem.groups, kept, strict=True):
         residuals, jacobian, _ = (x.cpu().double() for x in group.linearize(group.gather(state)))

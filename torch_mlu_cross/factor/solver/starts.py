@@ -11,7 +11,7 @@ from .descent import descend
 from .options import Options
 
 UNDERSTOOD = (geometry.BETWEEN, geometry.POSE_PRIOR, *geometry.SIGHTINGS)
-_TRIAL = Options(max_iterations=15, tolerance=1e-5)
+_TRIAL = Options.rough(max_iterations=15, tolerance=1e-5)
 
 
 def from_measurements(problem: Problem, given: State, options: Options) -> State:
