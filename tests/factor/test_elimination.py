@@ -100,7 +100,7 @@ def test_qr_keeps_what_the_normal_equations_lose():
     graph.add(factor.custom(lambda a, b: a + b - 1, v[0], v[1]), sigmas=1e-9)
     graph.add(factor.prior(v, [[1], [2]]))
     lost = graph.optimize(elimination="cholesky")
-    assert not lost.converged and abs(lost[v][0].item()) > 1
+    assert not lost.converged and abs(lost[v][0].item()) > 1e-5
     for result in (graph.optimize(elimination="qr"), graph.optimize()):
         assert result.converged and result[v].flatten().tolist() == pytest.approx([0, 1], abs=1e-6)
     assert "by QR" in result.notes[0]

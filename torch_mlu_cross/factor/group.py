@@ -137,11 +137,14 @@ class Group:
         )[:2]
         rows = torch.eye(self.size, dtype=residuals.dtype, device=residuals.device)
         parts = torch.vmap(pull)(rows[..., None, None].expand(-1, *residuals.shape))
-        jacobian = [
-            rigid.to_step_jacobian(value, part) if kind.is_pose else part
-            for kind, value, part in zip(self.kinds, arguments, parts, strict=True)
-        ]
-        return residuals, torch.cat(jacobian, 1)
+        return residuals, self.by_steps(arguments, parts)
+
+    def by_steps(self, arguments: Sequence[Tensor], parts: Sequence[Tensor]) -> Tensor:
+        """Join derivatives by each argument's coordinates into one Jacobian by their steps."""
+        pieces = zip(self.kinds, arguments, parts, strict=True)
+        return torch.cat(
+            [rigid.to_step_jacobian(x, d) if k.is_pose else d for k, x, d in pieces], 1
+        )
 
 
 def take(values: Tensor, index: np.ndarray) -> Tensor:

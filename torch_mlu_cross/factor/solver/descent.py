@@ -18,6 +18,7 @@ from ..variables import State
 from . import linear
 from .constraints import dot
 from .options import Options
+from .secant import Secants
 
 _DEFAULT_TOLERANCE = 1e-9
 # A gradient is that of the exact solution, so while iterations last the solve goes closer to it.
@@ -30,6 +31,9 @@ _SUFFICIENT = 0.2
 _SETTLED = 1e-3
 # The last factorisation then serves for steps that predict less than this share.
 _REUSABLE = 1e-6
+# Steps that predict less than the first share of the cost, and more than the second share of what
+# the last one did, are creeping.
+_CLOSE, _SLOW = 1e-2, 0.1
 
 
 class Outcome(NamedTuple):
@@ -71,6 +75,7 @@ class _Descent:
         # Graphs whose damped steps have dwindled, so that the next is undamped to see if it is over.
         self.probing = np.zeros(graphs, bool)
         self.last_size = np.full(graphs, np.inf)
+        self.secants, self.creeping = Secants(), np.zeros(graphs, bool)
 
     def run(self) -> Outcome:
         while self._stop_where_not_finite().any():
@@ -89,7 +94,13 @@ class _Descent:
         damping = np.where(self.probing | (not may_move), 0.0, self.damping)
         step, reused = self._propose(damping)
         assert self.factorization
-        self.multipliers = step.multipliers
+        plain, self.multipliers = step, step.multipliers
+        if not self.problem.is_constrained:
+            self.creeping = np.isfinite(self.last_size) & (
+                self.creeping | (step.size > _SLOW * self.last_size)
+            )
+            slow = self.creeping & (damping == 0)
+            step = self.secants.improve(step, self.factorization.triangle, self.problem.held, slow)
         floor, scatter, feasible = self._precision(step)
 
         undamped = damping <= self.factorization.least
@@ -127,8 +138,12 @@ class _Descent:
         self._stop_where_stuck(stuck, step, cost, scatter)
         self.probing = self.running & small
         self.last_size = np.where(moved & undamped, step.size, np.inf)
+        self.secants.record(step, length, moved & undamped & (step.size < _CLOSE * cost))
         if not reused:
-            self._adapt_damping(moving, length, gain / step.predicted)
+            # A corrected step that failed is followed by a plain one, not by a damped one.
+            self._adapt_damping(
+                moving & (step.predicted == plain.predicted), length, gain / step.predicted
+            )
 
     def _propose(self, damping: np.ndarray) -> tuple[linear.Step, bool]:
         """The next step, and whether the last factorisation was good enough to give it."""

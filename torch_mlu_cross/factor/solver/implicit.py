@@ -197,18 +197,23 @@ def _split_rows(problem: Problem, rows: np.ndarray | None) -> list[Tensor | None
 
 
 def _hessians(group: Group, state: State, multiplier: Tensor | None) -> Tensor:
-    """Of each factor's term, by its own variables' steps: (sizes, sizes, graphs, factors)."""
+    """Of each factor's term, by its own variables' steps: (sizes, sizes, graphs, factors).
+
+    It is taken by the coordinates, which is cheaper, and then carried over to steps. That leaves
+    out a term in the gradient, which sums to zero over the factors.
+    """
     arguments, sizes = group.gather(state), [kind.size for kind in group.kinds]
 
-    def term(step: Tensor) -> Tensor:
-        parts = zip(group.kinds, arguments, step.split(sizes), strict=True)
-        residuals = group.residuals([kind.moved(x, own) for kind, x, own in parts])
-        return _lagrangian(group, residuals, multiplier)
+    def term(coordinates: Tensor) -> Tensor:
+        return _lagrangian(group, group.residuals(coordinates.split(sizes)), multiplier)
 
-    zero = torch.zeros_like(torch.cat(arguments))
-    pull = torch.func.vjp(torch.func.grad(term), zero)[1]
-    rows = torch.eye(len(zero), dtype=zero.dtype, device=zero.device)[..., None, None]
-    return torch.vmap(pull)(rows.expand(-1, *zero.shape))[0]
+    coordinates = torch.cat(arguments)
+    pull = torch.func.vjp(torch.func.grad(term), coordinates)[1]
+    rows = torch.eye(len(coordinates), dtype=coordinates.dtype, device=coordinates.device)
+    hessians = torch.vmap(pull)(rows[..., None, None].expand(-1, *coordinates.shape))[0]
+    for _ in range(2):
+        hessians = group.by_steps(arguments, hessians.split(sizes, 1)).transpose(0, 1)
+    return hessians
 
 
 def _as_values(problem: Problem, matrices: list[Tensor]) -> np.ndarray:
