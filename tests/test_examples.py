@@ -48,3 +48,12 @@ def test_quadrotor(tmp_path):
 def test_learn_weights(tmp_path):
     before, after = numbers(r"error (\S+) -> (\S+)", run_example("learn_weights", 15, tmp_path))
     assert after < before / 2
+
+
+def test_a_sweep_with_one_more_level_computes_only_that_level(tmp_path):
+    def run(*overrides):
+        output = ["--output", tmp_path / "sweep.png"]
+        return run_python("examples/sweep.py", "solve.poses=60", *overrides, *output).stdout
+
+    assert "0 cells from the cache, 36 computed" in run()
+    assert "6 cells from the cache, 12 computed" in run("solve.noise.dim=[1e-2, 3e-2, 1e-1, 2e-1]")

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from .. import BackendError, __version__
 from .._extras import MissingExtraError
 from ..factor import GraphError
-from . import bench, info, solve
+from ..tensor_orch import CacheError
+from . import bench, cache, info, solve
 
-_COMMANDS = {"info": info, "bench": bench, "solve": solve}
+_COMMANDS = {"info": info, "bench": bench, "solve": solve, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout once more as it exits, and would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (BackendError, GraphError, MissingExtraError, OSError) as error:
+    except (BackendError, CacheError, GraphError, MissingExtraError, OSError) as error:
         about_a_file = isinstance(error, OSError) and error.filename
         cause = f"{error.filename}: {error.strerror}" if about_a_file else error  # type: ignore[union-attr]
         print(f"torch-mlu-cross: {cause}", file=sys.stderr)

@@ -1,0 +1,227 @@
+"""What changes a key, and what does not."""
+
+import dataclasses
+import enum
+import functools
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from torch_mlu_cross import tensor_orch as orch
+from torch_mlu_cross import use_backend
+from torch_mlu_cross.tensor_orch import Dim, Node
+
+from ..support import run_python
+
+HELPERS = "SHIFT = 1\ndef shift(x):\n    return x + SHIFT\ndef unrelated():\n    return 7\n"
+MAIN = '''\
+import dataclasses, functools, torch, helpers
+from torch_mlu_cross import tensor_orch as orch
+SCALE, NAMES = 2, {"a", "b", "c"}
+@dataclasses.dataclass
+class Model:
+    gain: float = 3.0
+    def apply(self, x):
+        return self.gain * x
+@functools.lru_cache
+def cached():
+    return 4
+@torch.no_grad()
+def helper(x):
+    from late import LATE
+    return helpers.shift(x) * SCALE + LATE
+def make(offset):
+    @orch.define
+    def f(x):
+        """Words."""
+        return Model().apply(helper(x)) + offset + cached() + len(NAMES)
+    return f
+node = make(5)(torch.arange(3.0))
+'''
+EDITS = {
+    "a helper": ("main", "* SCALE", "/ SCALE", False),
+    "a global": ("main", "NAMES = 2", "NAMES = 3", False),
+    "a closure value": ("main", "make(5)", "make(6)", False),
+    "a method": ("main", "gain * x", "gain + x", False),
+    "a field's default": ("main", "3.0\n", "3.5\n", False),
+    "a memoised helper": ("main", "return 4", "return 9", False),
+    "a helper in another file": ("helpers", "x + SHIFT", "x - SHIFT", False),
+    "a global in another file": ("helpers", "= 1", "= 2", False),
+    "an import inside a function": ("late", "0", "1", False),
+    "a comment": ("main", "def helper(x):", "def helper(x):\n\n    # Why.", True),
+    "a docstring": ("main", "Words", "Other words", True),
+    "an unrelated function": ("helpers", "7", "8", True),
+}
+
+
+def test_edits_between_real_processes(tmp_path):
+    """Each process tries every edit, with another hash seed, and the second must agree."""
+    driver = f"""
+import importlib, json, pathlib, sys
+sys.dont_write_bytecode = True
+original = {{"main": {MAIN!r}, "helpers": {HELPERS!r}, "late": "LATE = 0"}}
+for name, (file, old, new, _) in {{"nothing": ("main", "", "", True), **{EDITS!r}}}.items():
+    for module, text in original.items():
+        assert module != file or old in text
+        pathlib.Path(module + ".py").write_text(text.replace(old, new) if module == file else text)
+        sys.modules.pop(module, None)
+    importlib.invalidate_caches()
+    node = importlib.import_module("main").node
+    result = node.run()
+    assert result.tensor.equal(node.function.function(node.inputs["x"])), name
+    print(result.hits)
+"""
+    first, second = (
+        run_python(
+            "-W", "error::UserWarning", "-c", driver, cwd=tmp_path, env={"PYTHONHASHSEED": s}
+        )
+        for s in "12"
+    )
+    assert first.stdout.split() == ["0", *(str(int(edit[-1])) for edit in EDITS.values())]
+    assert set(second.stdout.split()) == {"1"}
+
+
+def key(value):
+    found = Node(repr, value).key
+    assert found
+    return found
+
+
+@dataclasses.dataclass
+class Settings:
+    rate: float
+
+
+class Colour(enum.Enum):
+    RED, BLUE = 1, 2
+
+
+def distinct_values():
+    torch.manual_seed(0)
+    long, cycle = torch.zeros(100_000), [1]
+    cycle.append(cycle)
+    complex_one = torch.tensor([1j])
+    return [
+        *(
+            1,
+            1.0,
+            True,
+            "1",
+            b"1",
+            0.0,
+            -0.0,
+            None,
+            10**5000,
+            [1],
+            (1,),
+            {1},
+            {1: 1},
+            [[1], 2],
+            [[1, 2]],
+            cycle,
+        ),
+        *(torch.tensor([1.00001]), torch.tensor([1.00002]), torch.tensor(1), torch.tensor([1])),
+        *(
+            long,
+            long.index_fill(0, torch.tensor(50_000), 1),
+            long.view(2, -1),
+            long.int(),
+            long.bfloat16(),
+        ),
+        *(
+            complex_one,
+            complex_one.conj(),
+            torch.eye(2).to_sparse(),
+            (2 * torch.eye(2)).to_sparse(),
+        ),
+        *(np.ones(2), np.ones(2, "f4"), np.float64(1), np.array(["a"]), np.array([None])),
+        *(
+            torch.nn.Linear(2, 2),
+            torch.nn.Linear(2, 2),
+            torch.nn.ReLU,
+            torch.nn.GELU,
+            torch.sin,
+            torch.cos,
+        ),
+        *(
+            Settings(1),
+            Settings(2),
+            Colour.RED,
+            Colour.BLUE,
+            Path("a"),
+            torch.float32,
+            torch.ops.mlu.cross,
+        ),
+        *(
+            functools.partial(max, 1),
+            functools.partial(max, 2),
+            lambda: 1,
+            lambda: 2,
+            "a".upper,
+            "b".upper,
+        ),
+    ]
+
+
+def test_different_values_have_different_keys_and_equal_ones_the_same():
+    keys = [key(value) for value in distinct_values()]
+    assert len(set(keys)) == len(keys) and keys == [key(value) for value in distinct_values()]
+    assert key(torch.arange(6.0).view(2, 3).T) == key(torch.tensor([[0.0, 3], [1, 4], [2, 5]]))
+
+
+def test_a_value_changed_after_the_node_was_built_is_seen():
+    data = torch.zeros(2)
+    node = orch.define(lambda: data.sum())()
+    node.run()
+    data += 1
+    assert node.run().sel() == 2
+
+
+def test_the_spelling_of_a_call_does_not_matter():
+    f = orch.define(lambda a, b: a)
+    assert f(1, 2).node().key == f(b=2, a=1).node().key != f(2, 1).node().key
+    with pytest.raises(AttributeError, match="immutable"):
+        f(1, 2).node().arguments = ()
+
+
+def test_without_a_sound_key_it_says_so_and_does_not_cache():
+    lock = threading.Lock()
+
+    def guarded(x):
+        with lock:
+            return x
+
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="guarded is not cached: lock is a lock"):
+            assert orch.define(lambda y: y)(orch.define(guarded)(1)).run().computed == 2
+    ignoring = orch.define(ignore="lock")(guarded)
+    assert [ignoring(1).run().computed for _ in range(2)] == [1, 0]
+    assert [orch.define(cache=False)(lambda: 1)().run().computed for _ in range(2)] == [1, 1]
+
+
+def test_a_declared_file_is_keyed_by_its_content():
+    read = orch.define(lambda path: Path(path).read_text())
+    for text, hits in (("a", 0), ("a", 1), ("b", 0)):
+        Path("data").write_text(text)
+        result = read(Dim("file", [orch.File("data")])).run()
+        assert (result.sel(file=orch.File("data")), result.hits) == (text, hits)
+
+
+def test_settings_that_can_change_a_result_are_in_the_key():
+    node, keys = Node(abs, 1), []
+    for setting in (
+        torch.enable_grad(),
+        torch.no_grad(),
+        torch.autocast("cpu"),
+        use_backend("bangpy-sim"),
+    ):
+        with setting:
+            keys.append(node.key)
+    torch.set_default_dtype(torch.float64)
+    keys.append(node.key)
+    torch.set_default_dtype(torch.float32)
+    with use_backend("cpu"):
+        assert len(set(keys)) == 5 and node.key == keys[0]

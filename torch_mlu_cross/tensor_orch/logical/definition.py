@@ -1,0 +1,86 @@
+"""`define`: makes a function's calls lazy."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, overload
+
+from ..errors import SweepError
+from ..physical.node import Task
+from . import config
+from .tensor_node import TensorNode
+
+
+class Function(Task):
+    """A `define`d function. Calling it gives a `TensorNode`, and `.function` is the plain one."""
+
+    reduce: tuple[str, ...]
+
+    def __init__(self, task: Task, reduce: tuple[str, ...]) -> None:
+        functools.update_wrapper(self, task.function, updated=())
+        vars(self).update(vars(task), reduce=reduce)
+        config.defined_names.add(self.name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> TensorNode:
+        signature = inspect.signature(self.function)
+        try:
+            given = signature.bind_partial(*args, **kwargs).arguments.keys() | kwargs.keys()
+            configured = config.arguments_for(self.name, signature)
+            bound = signature.bind(
+                *args, **kwargs, **{k: v for k, v in configured.items() if k not in given}
+            )
+        except TypeError as error:
+            raise TypeError(f"{self.name}(): {error}") from None
+        # By name where that is possible, so that the spelling of a call does not change its key.
+        kinds = {signature.parameters[name].kind for name in bound.arguments}
+        by_position = kinds & {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.VAR_POSITIONAL}
+        keys: Iterable[str | int] = range(len(bound.args)) if by_position else bound.arguments
+        return TensorNode(self, dict([*zip(keys, bound.args, strict=False), *bound.kwargs.items()]))
+
+    def __repr__(self) -> str:
+        return f"<defined function {self.name}>"
+
+
+@overload
+def define(function: Callable[..., Any], /) -> Function: ...
+@overload
+def define(
+    *,
+    reduce: str | Iterable[str] = (),
+    vectorize: bool = False,
+    cache: bool = True,
+    depends: Iterable[Any] = (),
+    ignore: str | Iterable[str] = (),
+) -> Callable[[Callable[..., Any]], Function]: ...
+def define(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    reduce: str | Iterable[str] = (),
+    vectorize: bool = False,
+    cache: bool = True,
+    depends: Iterable[Any] = (),
+    ignore: str | Iterable[str] = (),
+) -> Any:
+    """Decorate a function of one cell, so that calling it builds a lazy `TensorNode`.
+
+    Args:
+        reduce: dimensions that it consumes. An argument that has any of them arrives as a tensor
+            with these as its leading axes, or as nested lists if its cells do not stack.
+        vectorize: run all its missing cells in one `torch.vmap` call. Swept numbers arrive as tensors.
+        cache: False for a function that must always run, and so must everything after it.
+        depends: further values for its key, such as a `File` that it opens.
+        ignore: names of globals or closure variables to leave out of its key, such as a counter.
+    """
+    reduced, ignored = ((x,) if isinstance(x, str) else tuple(x) for x in (reduce, ignore))
+
+    def decorate(function: Callable[..., Any]) -> Function:
+        if not callable(function):
+            raise SweepError(
+                f"define takes a function, and its options by keyword; got {function!r}"
+            )
+        return Function(
+            Task(function, cache, vectorize, tuple(depends), frozenset(ignored)), reduced
+        )
+
+    return decorate if function is None else decorate(function)

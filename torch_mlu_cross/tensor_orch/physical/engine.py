@@ -1,0 +1,106 @@
+"""A cache and an executor, with which to compute nodes."""
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from ..errors import CellError, SweepError
+from . import executors, store
+from .node import Node
+from .plan import Plan
+from .scheduler import Run
+
+_Self = TypeVar("_Self", bound="Engine")
+_entered: contextvars.ContextVar[tuple["Engine", ...]] = contextvars.ContextVar(
+    "engines", default=()
+)
+
+
+class Engine:
+    def __init__(
+        self,
+        cache: str | os.PathLike[str] | None = store.DEFAULT_FOLDER,
+        executor: Any = "serial",
+        *,
+        workers: int | None = None,
+        keep_going: bool = False,
+        progress: bool | None = None,
+        allow_pickle: bool = True,
+    ) -> None:
+        known = ["serial", *executors.BY_NAME]
+        if executor not in known and not hasattr(executor, "nthreads"):
+            raise SweepError(
+                f"unknown executor {executor!r}; choose from {', '.join(known)}, or a Dask client"
+            )
+        if workers is not None and (not isinstance(workers, int) or workers < 1):
+            raise SweepError(f"workers must be a positive integer, not {workers!r}")
+        self._cache, self._kind, self._workers = cache, executor, workers
+        self._keep_going, self._progress, self._allow_pickle = keep_going, progress, allow_pickle
+        self._executor: executors.Executor | None = None
+        self._depth = 0
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _current(cache: str | None = store.DEFAULT_FOLDER) -> Iterator["Engine"]:
+        """The innermost engine whose block this is in, or else a serial one with this `cache`."""
+        with _entered.get()[-1] if _entered.get() else Engine(cache) as engine:
+            yield engine
+
+    def __enter__(self: _Self) -> _Self:
+        self._depth += 1
+        _entered.set((*_entered.get(), self))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._depth -= 1
+        _entered.set(_entered.get()[:-1])
+        if not self._depth:
+            self._stop_workers()
+
+    def _compute(
+        self, roots: Sequence[Node], locate: Callable[[Node], dict[str, Any]] = lambda node: {}
+    ) -> Run:
+        """`locate` gives the labels by which a failed node is reported."""
+        from tqdm.auto import tqdm
+
+        plan = Plan(roots, warn=self._cache is not None)
+        with self, store.opened(self._cache) as cache:
+            run = Run(plan, cache, self._allow_pickle, self._keep_going)
+            progress = tqdm(
+                total=len(run.missing),
+                desc=f"{run.hits} hits, {len(run.missing)} misses",
+                unit="cell",
+                delay=0 if self._progress else 2,
+                disable=None if self._progress is None else not self._progress,
+            )
+            try:
+                with progress:
+                    run.finish(self._start_workers() if run.missing else None, progress)
+            except BaseException:
+                self._stop_workers()
+                raise
+            finally:
+                for node, error in run.failures:
+                    error.coords = locate(node)
+        return run
+
+    def _compute_one(self, node: Node) -> Any:
+        (value,) = self._compute([node]).values
+        if isinstance(value, CellError):
+            raise value
+        return value
+
+    def _start_workers(self) -> executors.Executor | None:
+        if self._executor is None and self._kind != "serial":
+            make = executors.BY_NAME.get(self._kind) if isinstance(self._kind, str) else None
+            self._executor = (
+                make(self._workers) if make else executors.Dask(self._workers, self._kind)
+            )
+        return self._executor
+
+    def _stop_workers(self) -> None:
+        executor, self._executor = self._executor, None
+        if executor:
+            executor.close()
