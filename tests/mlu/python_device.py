@@ -53,14 +53,14 @@ def _allocator(allocate):
     return allocate_on_device
 
 
-def _adopt(host):
-    """A device tensor over the memory of `host`."""
+def _adopt(host, tensor=None):
+    """A device tensor, new or given, over the memory of `host`."""
     memory = host.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(
         memory.data_ptr(), torch.device("mlu", 0), memory.nbytes()
     )
     storage.host = memory
-    tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
+    tensor = torch._C._acc.create_empty_tensor((0,), host.dtype) if tensor is None else tensor
     layout = (host.storage_offset(), host.shape, host.stride())
     return aten.set_.source_Storage_storage_offset.redispatch(_CPU, tensor, storage, *layout)
 
@@ -92,9 +92,12 @@ def _run_on_host(op, *args, **kwargs):
         originals[id(view)] = x
         return view
 
+    def lift(x):
+        original = originals.get(id(x))
+        # An `out=` argument may have been resized.
+        return (
+            original if original is not None and original.shape == x.shape else _adopt(x, original)
+        )
+
     args, kwargs = _pytree.tree_map(lower, (args, kwargs))
-    return _pytree.tree_map_only(
-        torch.Tensor,
-        lambda x: originals[id(x)] if id(x) in originals else _adopt(x),
-        op(*args, **kwargs),
-    )
+    return _pytree.tree_map_only(torch.Tensor, lift, op(*args, **kwargs))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._untraced import untraced
 
-NAMES = ("cpu", "aten", "bangpy", "bangpy-sim")
+NAMES = ("cpu", "aten", "bangpy", "bangpy-sim", "triton")
 
 
 class BackendError(RuntimeError):

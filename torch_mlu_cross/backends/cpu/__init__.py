@@ -14,6 +14,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from .. import axes
 from . import layout, rounding, system
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -79,13 +80,13 @@ class Launch:
         a: Tensor,
         b: Tensor,
         dim: int,
-        shape: layout.Ints,
-        out_strides: layout.Ints | None = None,
+        shape: axes.Ints,
+        out_strides: axes.Ints | None = None,
     ) -> None:
         strides = (
-            layout.broadcast_strides(a.shape, a.stride()),
-            layout.broadcast_strides(b.shape, b.stride()),
-            out_strides or layout.contiguous_strides(shape),
+            axes.broadcast_strides(a.shape, a.stride()),
+            axes.broadcast_strides(b.shape, b.stride()),
+            out_strides or axes.contiguous_strides(shape),
         )
         self._shape = shape
         self._plan = layout.plan(shape, dim, strides, a.element_size())

@@ -10,7 +10,7 @@ import math
 from array import array
 from typing import NamedTuple
 
-Ints = tuple[int, ...]
+from ..axes import Axis, Ints, merged_batch_axes
 
 # How an operand's rows lie along the run.
 PACKED = "packed"  # whole (3, step) groups, back to back, as in (N, 3) and (N, 3, 2)
@@ -46,16 +46,11 @@ class Plan(NamedTuple):
     table: "array[int]"
 
 
-class _Axis(NamedTuple):
-    size: int
-    strides: Ints
-
-
 @functools.lru_cache(maxsize=256)
 def plan(shape: Ints, dim: int, strides: tuple[Ints, ...], itemsize: int) -> Plan:
     """Plan a product of non-empty `shape`, given each operand's strides in elements."""
     components = tuple(operand[dim] for operand in strides)
-    axes = _merged_batch_axes(shape, dim, strides)
+    axes = merged_batch_axes(shape, dim, strides)
     lanes = _VECTOR_BYTES // itemsize
     step = _packed_step(axes, components, lanes)
     if step > 1:
@@ -71,7 +66,7 @@ def plan(shape: Ints, dim: int, strides: tuple[Ints, ...], itemsize: int) -> Pla
     else:
         rows = 8
 
-    axes[position] = _Axis(-(-run.size // TILE), tuple(TILE * s for s in run.strides))
+    axes[position] = Axis(-(-run.size // TILE), tuple(TILE * s for s in run.strides))
     loops = [(index, axis) for index, axis in enumerate(axes) if axis.size > 1][::-1]
     tile_loop = next((n for n, (index, _) in enumerate(loops) if index == position), -1)
     table = [run.size, *(itemsize * s for s in run.strides + components), tile_loop, len(loops)]
@@ -85,16 +80,6 @@ def plan(shape: Ints, dim: int, strides: tuple[Ints, ...], itemsize: int) -> Pla
     )
 
 
-def broadcast_strides(shape: Ints, strides: Ints) -> Ints:
-    """The strides of a tensor once its axes of size 1 are stretched."""
-    return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
-
-
-def contiguous_strides(shape: Ints) -> Ints:
-    """The strides of a new tensor."""
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 def is_free_of_overlap(shape: Ints, strides: Ints) -> bool:
     """Whether the strides prove that no two elements share an address."""
     extent = 1
@@ -105,22 +90,7 @@ def is_free_of_overlap(shape: Ints, strides: Ints) -> bool:
     return True
 
 
-def _merged_batch_axes(shape: Ints, dim: int, strides: tuple[Ints, ...]) -> list[_Axis]:
-    """The batch axes in the output's memory order, outermost first. There is at least one."""
-    batch = [
-        _Axis(size, tuple(operand[index] for operand in strides))
-        for index, size in enumerate(shape)
-        if index != dim and size > 1
-    ]
-    merged: list[_Axis] = []
-    for axis in sorted(batch, key=lambda axis: -axis.strides[-1]):
-        if merged and merged[-1].strides == tuple(axis.size * s for s in axis.strides):
-            axis = _Axis(merged.pop().size * axis.size, axis.strides)
-        merged.append(axis)
-    return merged or [_Axis(1, tuple(3 * operand[dim] for operand in strides))]
-
-
-def _packed_step(axes: list[_Axis], components: Ints, lanes: int) -> int:
+def _packed_step(axes: list[Axis], components: Ints, lanes: int) -> int:
     """The step if all operands end in dense (rows, 3, step) with a small step, otherwise 1."""
     step = axes[-1].size
     if len(axes) < 2 or step > lanes:
@@ -129,7 +99,7 @@ def _packed_step(axes: list[_Axis], components: Ints, lanes: int) -> int:
     return step if found == ((3 * step,) * 3, (step,) * 3, (1,) * 3) else 1
 
 
-def _best_run(axes: list[_Axis]) -> int:
+def _best_run(axes: list[Axis]) -> int:
     """The innermost axis that fills a block, or else the longest."""
     return max(range(len(axes)), key=lambda index: (min(axes[index].size, 8), index))
 

@@ -1,0 +1,90 @@
+"""What can be checked of the device code on a machine that has none."""
+
+import importlib.util
+import itertools
+import re
+
+import pytest
+import torch
+
+from torch_mlu_cross import BackendError, use_backend
+from torch_mlu_cross import tensor_orch as orch
+from torch_mlu_cross.backends import triton as backend
+from torch_mlu_cross.cli import main
+from torch_mlu_cross.tensor_orch.physical import codec
+
+from ..mlu.test_dispatch import needs_python_device
+from ..support import run_code, run_python
+
+needs_triton = pytest.mark.skipif(
+    not importlib.util.find_spec("triton"), reason="Triton is not installed"
+)
+needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+
+
+def passed(*arguments, env=None):
+    printed = run_python(
+        "-m", "pytest", "-q", "--tb=short", "-m", "not cuda", *arguments, env=env
+    ).stdout
+    assert "skipped" not in printed
+    return int(re.search(r"(\d+) passed", printed)[1])
+
+
+@needs_triton
+def test_the_back_end_in_the_interpreter():
+    assert passed("tests/gpu/test_triton.py", env={"TRITON_INTERPRET": "1"}) > 35
+
+
+@needs_python_device
+def test_the_package_on_a_stand_in_device():
+    assert passed("-p", "tests.gpu.python_device_plugin", "tests/gpu/test_devices.py") == 7
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32", "fp64"])
+def test_every_variant_compiles_for_sm_90(dtype):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from torch_mlu_cross.backends import triton_kernels as kernels
+
+    variants = [(kernels.packed, {"STEP": step}, "i32") for step in backend.PACKED_STEPS]
+    variants.append((kernels.packed, {"STEP": 1}, "i64"))
+    for rank, wide in itertools.product(range(1, backend.MAX_RANK + 1), [False, True]):
+        variants.append((kernels.strided, {"RANK": rank, "WIDE": wide}, "i64" if wide else "i32"))
+    for kernel, constants, integer in variants:
+        constants["BLOCK"] = backend.BLOCK
+        signature = {
+            name: "constexpr" if name in constants else integer for name in kernel.arg_names
+        }
+        signature |= dict.fromkeys(["a", "b", "out"], f"*{dtype}")
+        source = triton.compiler.ASTSource(kernel, signature, constants)
+        compiled = triton.compile(
+            source, target=GPUTarget("cuda", 90, 32), options={"enable_fp_fusion": True}
+        )
+        assert compiled.asm["cubin"] and ".target sm_90" in compiled.asm["ptx"]
+
+
+@needs_no_gpu
+def test_without_a_device_it_says_why(capsys):
+    with pytest.raises(BackendError, match=r"TRITON_INTERPRET=1|\[triton\]"), use_backend("triton"):
+        pass
+    assert main(["bench", "--device", "cuda"]) == 1 and "no CUDA device" in capsys.readouterr().err
+
+
+def test_triton_is_not_imported_until_it_is_named():
+    run_code("""
+        import sys, torch, torch_mlu_cross
+        torch.ops.mlu.cross(torch.ones(3), torch.ones(3))
+        assert "triton" not in sys.modules
+    """)
+
+
+@needs_no_gpu
+def test_a_tensor_cached_on_an_absent_device_is_explained(tmp_path, monkeypatch):
+    node, encode = orch.define(lambda: torch.ones(2))(), codec.encode
+    with monkeypatch.context() as patch:
+        patch.setattr(codec, "encode", lambda value: encode(value).replace(b'"cpu"', b'"cuda:0"'))
+        orch.Runtime(tmp_path).run(node)
+    with pytest.warns(UserWarning, match="computed on cuda:0, which cannot be used here"):
+        assert orch.Runtime(tmp_path).run(node).computed == 1
