@@ -197,3 +197,17 @@ def test_one_failure_leaves_the_rest_of_a_batch_and_their_gradients():
     torch.testing.assert_close(gradient[[0, 2]], goal[[0, 2]].exp())
     with pytest.raises(GraphError, match="graph 1 did not converge"):
         result[v].sum().backward()
+
+
+def test_a_closure_may_change_after_the_solve():
+    target, results = torch.ones(1, dtype=F64, requires_grad=True), {}
+    for gain in (1.0, 3.0):
+        graph = factor.Graph()
+        v = graph.add_vectors([0.0])
+        graph.add(factor.prior(v, [0.0]))
+        graph.add(factor.custom(lambda x: gain * (x - target), v))  # noqa: B023
+        results[gain] = graph.optimize(), v
+    for first_gain, (result, v) in results.items():
+        (gradient,) = torch.autograd.grad(result[v].sum(), target)
+        assert gradient.item() == pytest.approx(first_gain**2 / (1 + first_gain**2))
+        assert result.covariance(v).item() == pytest.approx(1 / (1 + first_gain**2))

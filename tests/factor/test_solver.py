@@ -346,3 +346,28 @@ def test_compiling_is_announced_once_and_then_cached(tmp_path):
     """
     first, second = (run_code(code, env={"NUMBA_CACHE_DIR": str(tmp_path)}) for _ in range(2))
     assert first.stderr.count("compiling") == 1 and second.stderr == ""
+
+
+@pytest.mark.parametrize(("unit", "origin"), [(1.0, 5e7), (3e-9, 0.0)])
+def test_a_custom_factor_anchors_the_graph_in_any_units(unit, origin):
+    graph = factor.Graph()
+    x = graph.add_poses(3, dim=2)
+    graph.add(factor.between(x[:-1], x[1:], Pose(0.0, [1, 0])))
+    fixes = origin + torch.tensor([[4.0, 2], [5, 2], [6, 2]], dtype=F64)
+    graph.add(factor.custom(lambda pose, at: unit * (pose.t - at), x, at=fixes), sigmas=unit)
+    result = graph.optimize()
+    assert result.converged
+    assert not result.notes
+    torch.testing.assert_close(result[x].t, fixes, rtol=0, atol=1e-5)
+
+
+def test_a_wall_that_the_guess_does_not_touch_is_not_taken_for_relative():
+    graph = factor.Graph()
+    x = graph.add_poses(2, dim=2)
+    graph.add(factor.between(x[0], x[1], Pose(0.0, [20, 0])))
+    graph.add(factor.custom(lambda a, b: (0.01 - (a.t - b.t).norm()).relu(), x[0], x[1]))
+    assert "held" in graph.optimize().notes[0]
+    # Holding pose 0 would press pose 1 into the wall, where sliding both back costs nothing.
+    graph.add(factor.custom(lambda pose: (pose.t[0] - 10).relu(), x))
+    with pytest.raises(UnderconstrainedError):
+        graph.optimize()

@@ -61,6 +61,11 @@ class Problem:
     def is_constrained(self) -> bool:
         return any(group.hard for group in self.groups)
 
+    @property
+    def is_opaque(self) -> bool:
+        """Whether a factor reads things that the problem has no copy of, and so may change later."""
+        return any(group.model.opaque for group in self.groups)
+
     @functools.cached_property
     def hard_rows(self) -> np.ndarray:
         """The scalar rows that are constraints."""

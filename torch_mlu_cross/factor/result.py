@@ -99,9 +99,7 @@ class Result(Values):
         outcome = self._solution.outcome
         by_qr = outcome.factorization and outcome.factorization.solution is not None
         with torch.inference_mode(False), torch.no_grad():
-            return Covariances(
-                self._solution.problem, outcome.point.state, "qr" if by_qr else "cholesky"
-            )
+            return Covariances(self._solution.problem, outcome.point, "qr" if by_qr else "cholesky")
 
     def _scalars(self, variables: Variables) -> np.ndarray:
         self._locate(variables)

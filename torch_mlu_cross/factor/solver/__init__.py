@@ -50,7 +50,14 @@ def solve(
         options = replace(options, differentiable=differentiable)
         constant = {kind: values.detach().clone() for kind, values in given.items()}
         with torch.no_grad(), one_blas_thread(), np.errstate(all="ignore"):
-            solution = _solve(problem, constant, options, initialize, robust)
+            with problem.stopwatch("set-up"):
+                gauged, notes = gauge.fix(problem, constant)
+            solution = _solve(gauged, notes, constant, options, initialize, robust)
+            if gauge.rests_on_a_trial(gauged):
+                # A factor that is idle at the guess, such as a wall, can anchor the solution.
+                checked, notes = gauge.fix(problem, constant, solution.state)
+                if checked.held.sum() < gauged.held.sum():
+                    solution = _solve(checked, notes, constant, options, initialize, robust)
         if not differentiable:
             return solution
         with problem.stopwatch("recording the gradient"):
@@ -60,10 +67,13 @@ def solve(
 
 
 def _solve(
-    problem: Problem, given: State, options: Options, initialize: bool, robust: bool
+    problem: Problem,
+    notes: list[str],
+    given: State,
+    options: Options,
+    initialize: bool,
+    robust: bool,
 ) -> Solution:
-    with problem.stopwatch("set-up"):
-        problem, notes = gauge.fix(problem, given)
     if not robust:
         with problem.stopwatch("ordering and analysis"):
             _ = problem.structure.analysis
@@ -92,6 +102,9 @@ def _solve(
     if by_qr and options.elimination is None:
         notes.append("went on by QR, as the normal equations were too badly conditioned")
     notes += diagnosis.scene_notes(problem, outcome.point.state)
+    if problem.is_opaque and not problem.is_constrained and outcome.point.values is None:
+        # For a covariance. By the time one is asked for, a user's closure may have moved on.
+        outcome = outcome._replace(point=problem.evaluate(outcome.point.state, jacobian=True))
     return Solution(problem, outcome.point.state, outcome, initial_cost, notes, rejected)
 
 

@@ -7,19 +7,19 @@ import numpy as np
 from ..elimination.compiled import one_blas_thread
 from ..elimination.inverse import SelectedInverse
 from ..errors import GraphError
-from ..problem import Problem
-from ..variables import State
+from ..problem import Point, Problem
 from . import linear
 
 
 class Covariances:
     """Both methods take scalar columns, and put an axis for the graphs first."""
 
-    def __init__(self, problem: Problem, state: State, elimination: str) -> None:
+    def __init__(self, problem: Problem, point: Point, elimination: str) -> None:
         if problem.is_constrained:
             raise GraphError("covariances are not available for a graph with hard constraints")
         with one_blas_thread(), np.errstate(all="ignore"):
-            point = problem.evaluate(state, jacobian=True)
+            if point.values is None:
+                point = problem.evaluate(point.state, jacobian=True)
             self._triangle, least = linear.factorize(problem, point, None, elimination)[:2]
         if least.any():
             raise GraphError(

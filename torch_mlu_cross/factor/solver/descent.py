@@ -31,9 +31,11 @@ _SUFFICIENT = 0.2
 _SETTLED = 1e-3
 # The last factorisation then serves for steps that predict less than this share.
 _REUSABLE = 1e-6
-# Steps that predict less than the first share of the cost, and more than the second share of what
-# the last one did, are creeping.
-_CLOSE, _SLOW = 1e-2, 0.1
+# L-BFGS learns from steps that predict less than this share of the cost.
+_CLOSE = 1e-2
+# It takes over after so many steps in a row that predict more than this share of what the last did.
+# One or two such steps are common on the way into a minimum where Gauss-Newton is fast.
+_SLOW, _CREEPING_STEPS = 0.1, 3
 
 
 class Outcome(NamedTuple):
@@ -75,7 +77,7 @@ class _Descent:
         # Graphs whose damped steps have dwindled, so that the next is undamped to see if it is over.
         self.probing = np.zeros(graphs, bool)
         self.last_size = np.full(graphs, np.inf)
-        self.secants, self.creeping = Secants(), np.zeros(graphs, bool)
+        self.secants, self.slow_steps = Secants(), np.zeros(graphs, int)
 
     def run(self) -> Outcome:
         while self._stop_where_not_finite().any():
@@ -96,10 +98,9 @@ class _Descent:
         assert self.factorization
         plain, self.multipliers = step, step.multipliers
         if not self.problem.is_constrained:
-            self.creeping = np.isfinite(self.last_size) & (
-                self.creeping | (step.size > _SLOW * self.last_size)
-            )
-            slow = self.creeping & (damping == 0)
+            slow = (self.slow_steps >= _CREEPING_STEPS) | (step.size > _SLOW * self.last_size)
+            self.slow_steps = (self.slow_steps + 1) * (slow & np.isfinite(self.last_size))
+            slow = (self.slow_steps >= _CREEPING_STEPS) & (damping == 0)
             step = self.secants.improve(step, self.factorization.triangle, self.problem.held, slow)
         floor, scatter, feasible = self._precision(step)
 

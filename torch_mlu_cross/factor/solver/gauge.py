@@ -15,8 +15,11 @@ from ..variables import Kind, State
 _CAMERAS = Kind(True, 3)
 
 
-def fix(problem: Problem, state: State) -> tuple[Problem, list[str]]:
-    """The problem with the first pose of each floating part held, and notes that say so."""
+def fix(problem: Problem, state: State, solved: State | None = None) -> tuple[Problem, list[str]]:
+    """The problem with the first pose of each floating part held, and notes that say so.
+
+    Custom factors are tried out near `state`, or else at the `solved` values.
+    """
     structure, columns = problem.structure, problem.structure.columns
     parts, held, notes = structure.parts, problem.held.copy(), []
     # A camera's intrinsics say nothing of where it is, however well they are known.
@@ -24,7 +27,7 @@ def fix(problem: Problem, state: State) -> tuple[Problem, list[str]]:
     for group, own in zip(problem.groups, structure.group_columns, strict=True):
         if group.model.symmetry == "similarity":
             spatial[own[:, 2:]] = False
-    anchored = _anchored_parts(problem, state, spatial)
+    anchored = _anchored_parts(problem, solved or state, spatial, exactly=bool(solved))
 
     has_factor, pinned = np.diff(structure.neighbours.indptr) > 0, structure.fixed & spatial
     for kind, own in columns.of_kind.items():
@@ -47,7 +50,14 @@ def fix(problem: Problem, state: State) -> tuple[Problem, list[str]]:
     return replace(problem, held=held), notes
 
 
-def _anchored_parts(problem: Problem, state: State, spatial: np.ndarray) -> np.ndarray:
+def rests_on_a_trial(problem: Problem) -> bool:
+    """Whether something may be held because a custom factor seemed to be relative."""
+    return bool(problem.held.any()) and any(g.model.symmetry == "unknown" for g in problem.groups)
+
+
+def _anchored_parts(
+    problem: Problem, state: State, spatial: np.ndarray, exactly: bool
+) -> np.ndarray:
     """In doubt a part counts as anchored: that ends in an error, and a needless hold would not."""
     structure = problem.structure
     parts, anchored = structure.parts, np.zeros(len(spatial), bool)
@@ -57,7 +67,7 @@ def _anchored_parts(problem: Problem, state: State, spatial: np.ndarray) -> np.n
     for group, own in sorted(pairs, key=lambda pair: pair[0].model.symmetry == "unknown"):
         touched, symmetry = parts[own[spatial[own].any(1), 0]], group.model.symmetry
         if symmetry in ("none", "unknown") and not anchored[touched].all():
-            anchored[touched] |= symmetry == "none" or not _is_relative(group, state)
+            anchored[touched] |= symmetry == "none" or not _is_relative(group, state, exactly)
     return anchored
 
 
@@ -89,7 +99,7 @@ def _hold_scales(
     return notes
 
 
-def _is_relative(group: Group, state: State) -> bool:
+def _is_relative(group: Group, state: State, exactly: bool) -> bool:
     """Whether the residuals stay the same when all poses move, with or without the vectors."""
     kind = next((kind for kind in group.kinds if kind.is_pose), None)
     if kind is None:
@@ -100,10 +110,14 @@ def _is_relative(group: Group, state: State) -> bool:
         return torch.randn(x.shape, generator=generator, dtype=x.dtype, device="cpu").to(x.device)
 
     # Away from the guess, which is often all zeros and so looks more symmetric than it is.
-    arguments = [values + 0.1 * noise_like(values) for values in group.gather(state)]
+    arguments = [x + (0 if exactly else 0.1) * noise_like(x) for x in group.gather(state)]
     motion = noise_like(state[kind][:, :1, :1])
     before = group.model.residual(*arguments, *group.data)
-    slack = torch.finfo(before.dtype).eps ** 0.4
+    # Residuals have any unit and offset, so the yardstick is what a motion of each variable does.
+    shaken = group.model.residual(*(x + noise_like(x) for x in arguments), *group.data)
+    yardstick = (shaken - before).abs().nan_to_num(0, 0).amax((1, 2), keepdim=True)
+    epsilon = torch.finfo(before.dtype).eps
+    slack = epsilon**0.4 * yardstick + 8 * epsilon * before.abs()
     for point_kind in (None, Kind(False, kind.dim)):
         moved = [
             rigid.plus(motion, x)
@@ -114,6 +128,6 @@ def _is_relative(group: Group, state: State) -> bool:
             for k, x in zip(group.kinds, arguments, strict=True)
         ]
         after = group.model.residual(*moved, *group.data)
-        if torch.allclose(after, before, rtol=slack, atol=slack, equal_nan=True):
+        if not ((after - before).abs() > slack).any():
             return True
     return False

@@ -101,6 +101,8 @@ class _Sensitivity:
         )
         self.solve: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
         self.definite = np.ones(problem.form.graphs, bool)
+        # By the backward pass a user's closure may have moved on, as to the next turn of a loop.
+        self.derivatives = self._differentiate() if problem.is_opaque else None
 
     def __call__(self, upstream: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         used = np.asarray(upstream.any(1))
@@ -120,12 +122,18 @@ class _Sensitivity:
     def _name(self, graph: object) -> str:
         return "the solve" if self.problem.form.batch is None else f"the solve of graph {graph}"
 
-    def _factorize(self) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
-        problem, structure = self.problem, self.problem.structure
-        needs_jacobian = problem.is_constrained or structure.points.any()
+    @torch.no_grad()
+    def _differentiate(self) -> tuple[Point, list[Tensor]]:
+        """The solution's linearisation, as far as it is needed, and each group's Hessians."""
+        problem = self.problem
+        needs_jacobian = problem.is_constrained or problem.structure.points.any()
         point = problem.evaluate(self.state, jacobian=bool(needs_jacobian))
         pairs = zip(problem.groups, self.multipliers, strict=True)
-        hessians = [_hessians(group, self.state, multiplier) for group, multiplier in pairs]
+        return point, [_hessians(group, self.state, multiplier) for group, multiplier in pairs]
+
+    def _factorize(self) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+        problem, structure = self.problem, self.problem.structure
+        point, hessians = self.derivatives or self._differentiate()
         # Each factor's Hessian goes in as a block row, to be multiplied by a row of the identity.
         pattern = replace(
             structure.pattern,
