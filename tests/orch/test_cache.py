@@ -144,6 +144,20 @@ def test_a_file_that_is_not_ours_to_read_is_left_alone(pragma, message):
     assert main(["cache", "clear"]) == 1 and sql("SELECT count(*) FROM cells") == [(1,)]
 
 
+def test_a_cache_that_has_lost_a_table_is_damaged_and_can_be_cleared():
+    square(1).run()
+    sql("DROP TABLE parts")
+    with pytest.warns(UserWarning, match="damaged"):
+        square(1).run()
+    assert main(["cache", "clear"]) == 0 and [square(1).run().hits for _ in range(2)] == [0, 1]
+
+
+def test_a_file_in_place_of_the_folder_is_named():
+    Path(".cache").touch()
+    with pytest.raises(CacheError, match=r"\.cache is not a folder$"):
+        square(1).run()
+
+
 def test_a_full_disk_is_a_clear_error_and_keeps_what_was_stored(monkeypatch):
     square(1).run()
     prepare = store.Store._prepare

@@ -85,6 +85,11 @@ def test_only_a_dim_broadcasts():
     assert echo(Dim("row", torch.eye(3))).run().coords == {"row": [0, 1, 2]}
 
 
+def test_a_function_without_a_signature_and_narrow_numpy_labels():
+    assert orch.define(torch.neg)(torch.ones(1)).run().tensor == -1
+    assert echo(Dim("x", np.float32([0.1, 0.2]))).run().sel(x=0.2) == np.float32(0.2)
+
+
 def test_a_reduction_with_inputs_that_lack_its_dimension():
     weighted = orch.define(reduce="seed")(lambda x, seed, scale: scale * (x * seed).sum())
     seed = Dim("seed", [1, 2])
@@ -146,6 +151,7 @@ def test_a_chain_1500_deep():
             ),
             r"0\.10000000149.*0\.1, ",
         ),
+        (lambda: orch.Runtime(cache=False), "None for no cache"),
         (lambda: Dim("x", [1, 1]), "label 1 twice"),
         (lambda: Dim("x", "abc"), "ordered sequence"),
         (lambda: Dim("x", range(10**30)), "from 1 to 5,000,000"),
@@ -212,6 +218,21 @@ def test_a_section_supplies_missing_arguments(text):
         combine()
 
 
+def test_a_parameter_called_dim_and_a_section_that_is_an_anchor():
+    @orch.define
+    def pool(dim, **more):
+        pass
+
+    Path("c.yaml").write_text(
+        "axis: 1\ncommon: &common\n  k: {dim: [1, 2]}\n"
+        "pool:\n  <<: *common\n  dim: [0, 1]\n  options:\n    dim: ${axis}\n"
+    )
+    with orch.Config("c.yaml", "axis = 2"):
+        node = pool()
+    assert node.coords == {"k": [1, 2]}
+    assert node.inputs == {"dim": [0, 1], "k": node.inputs["k"], "options": {"dim": 2}}
+
+
 @pytest.mark.parametrize(
     ("text", "overrides", "message"),
     [
@@ -222,10 +243,11 @@ def test_a_section_supplies_missing_arguments(text):
         (YAML, ["base"], "key=value"),
         (YAML.replace("{base}", "{bass}"), [], "bass"),
         (YAML.replace("1]}", "1], nam: s}"), [], "no 'nam'"),
+        ("# Nothing.", [], "empty"),
         (YAML + "base: 2", [], "duplicate key"),
-        (YAML.replace("  a", "\ta"), [], "line 4"),
+        (YAML.replace("  a", "\ta"), [], r"line 4.*\\ta: "),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_mistake_in_the_configuration_is_named(text, overrides, message):
     Path("c.yaml").write_text(text)

@@ -1,5 +1,7 @@
 """The four executors, failures, gradients and vectorised functions."""
 
+import copy
+import functools
 import os
 import random
 import time
@@ -7,6 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 
 from torch_mlu_cross import backends, use_backend
 from torch_mlu_cross import tensor_orch as orch
@@ -120,6 +123,112 @@ def test_a_cell_that_changes_a_shared_argument_is_stopped(value):
 
     with pytest.raises(CellError, match="changed its argument 'x' in place"):
         spoil(value).run()
+
+
+@pytest.mark.parametrize("as_argument", [True, False])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda net: net(torch.ones(1)).backward(),
+        lambda net: net.bias.data.add_(1),
+        lambda net: (net.bias.detach().add_(1), 1 / 0),
+    ],
+    ids=["grad", "data", "and fails"],
+)
+def test_changing_a_shared_module_stops_the_run_before_others_use_it(spoil, as_argument):
+    net, k = Net(), Dim("k", [0, 1])
+    if as_argument:
+        node = orch.define(lambda k, net: k or spoil(net))(k, net)
+    else:
+        node = orch.define(lambda k: k or spoil(net))(k)
+    with pytest.raises(CellError, match=r"(?s)at k=0.*'net' in place"):
+        orch.Runtime(keep_going=True).run(node)
+
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+
+    def forward(self, x):
+        return SCALE * super().forward(x)
+
+
+@orch.define
+def trained(template, lr):
+    net = copy.deepcopy(template)
+    (loss := net(torch.ones(1)).square().sum()).backward()
+    net.bias.data -= lr * net.bias.grad
+    return {"net": net, "loss": loss}
+
+
+def test_a_trained_copy_comes_back_as_the_users_own_class(anywhere):
+    template, forward = Net(), Net.forward
+    found, expected = anywhere.run(trained(template, 0.1)).sel(), trained.function(template, 0.1)
+    assert type(found["net"]) is Net and Net.forward is forward
+    assert found["net"].bias == expected["net"].bias and found["net"].bias.grad is None
+    assert found["loss"] == expected["loss"] and not found["loss"].requires_grad
+
+
+def test_a_trained_copy_is_cached_and_so_is_what_follows():
+    evaluate = orch.define(lambda fit: fit["net"](torch.ones(1)))
+    node = evaluate(trained(Net(), Dim("lr", [0.1, 0.2])))
+    assert [node.run().computed for _ in range(2)] == [4, 0]
+
+
+@pytest.mark.parametrize("way", ["argument", "upstream", "ignored", "checkpoint"])
+def test_gradients_reach_a_module_that_is_not_copied(way):
+    net, one = Net(), torch.ones(1)
+    apply = orch.define(lambda model: model(one))
+    checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=True)
+    node = {
+        "argument": apply(net),
+        "upstream": apply(orch.define(lambda: net)()),
+        "ignored": orch.define(ignore="net")(lambda: net(one))(),
+        "checkpoint": orch.define(lambda: checkpoint(net, torch.ones(1, requires_grad=True)))(),
+    }[way]
+    scaled(node).run().tensor.backward()
+    assert net.bias.grad == 1
+
+
+@functools.cache
+def factorial(n):
+    return n * factorial(n - 1) if n else SCALE
+
+
+@functools.singledispatch
+def doubled(x):
+    return [doubled(item) for item in x]
+
+
+@doubled.register
+def _(x: int):
+    return 2 * x
+
+
+class Lazily:
+    @functools.cached_property
+    def value(self):
+        return 5
+
+
+def test_decorated_helpers_and_gradients_reach_the_workers(anywhere, monkeypatch):
+    monkeypatch.setitem(globals(), "SCALE", 7)
+    factorial.cache_clear()
+    net = Net()
+    net(torch.ones(1)).backward()
+    cell = orch.define(lambda net: (factorial(3), doubled([1]), Lazily().value, net.bias.grad))
+    assert anywhere.run(cell(net)).sel() == (42, [2], 5, 7)
+
+
+def test_a_cell_gets_the_same_layout_from_a_fresh_input_as_from_a_cached_one():
+    source = orch.define(lambda: {"t": torch.ones(2, 3).T, "c": torch.tensor([1j]).conj()})()
+    layout = orch.define(lambda x, run: (x["t"].stride(), x["c"].is_conj()))
+    assert layout(source, "fresh").run().sel() == layout(source, "cached").run().sel()
+
+
+def test_a_cell_that_returns_a_node_is_told_what_to_call():
+    with pytest.raises(CellError, match=r"returned <TensorNode scaled.*f\.function"):
+        orch.define(lambda: scaled(1))().run()
 
 
 @pytest.mark.parametrize("executor", ["serial", "threads"])

@@ -3,7 +3,10 @@
 import dataclasses
 import enum
 import functools
+import random
+import sys
 import threading
+import types
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +85,73 @@ for name, (file, old, new, _) in {{"nothing": ("main", "", "", True), **{EDITS!r
     )
     assert first.stdout.split() == ["0", *(str(int(edit[-1])) for edit in EDITS.values())]
     assert set(second.stdout.split()) == {"1"}
+
+
+PRELUDE = """
+import dataclasses, functools, operator, sys, torch, edited_helpers as helpers
+from torch_mlu_cross import tensor_orch as orch
+"""
+# Each is read with N as 1, 2 and 1 again. So is `edited_helpers.VALUE`.
+INDIRECT = {
+    "a module passed on": "def g(m): return m.VALUE\ndef f(): return g(helpers)",
+    "a module given to a library": "def f(): return operator.attrgetter('VALUE')(helpers)",
+    "a module's dict": "def f(): return helpers.__dict__['VALUE']",
+    "an alias passed on": "def f():\n import edited_helpers as h\n return vars(h)",
+    "globals()": "def g(): return N\ndef f(): return globals()['g']()",
+    "its own module": "def g(): return N\ndef f(): return getattr(sys.modules[__name__], 'g')()",
+    "a helper's depends": "g = orch.define(depends=[N])(abs)\ndef f(): return g.function(1)",
+    "a dict as depends": "f = orch.define(depends={'version': N})(abs)",
+    "a named partial": "f = functools.update_wrapper(functools.partial(abs, N), abs)",
+    "a transformed library function": "f = torch.vmap(torch.sum, N)",
+    "a function's name": "def gN(): pass\ng = gN\ndef f(): return g.__name__",
+    "a metaclass": "class M(type): v = N\nclass A(metaclass=M): pass\ndef f(): return A.v",
+    "a field's metadata": (
+        "@dataclasses.dataclass\nclass f: x: int = dataclasses.field(metadata={'a': N})"
+    ),
+    "a used single dispatch": "f = functools.singledispatch(lambda x: N)\nf(1)",
+    "a gradient": "w = torch.ones(1, requires_grad=True)\n(N * w).backward()\nf = lambda: w.grad",
+    "a tensor's attribute": "w = torch.ones(1)\nw.k = N\nf = lambda: w.k",
+    "sets in a cycle": "class A: pass\na, b = A(), A()\na.s, b.s, b.v = {b}, {a}, N\nf = lambda: a",
+}
+
+
+@pytest.mark.parametrize("source", INDIRECT.values(), ids=INDIRECT)
+def test_an_edit_is_seen_however_it_is_reached(source, monkeypatch):
+    keys = []
+    for number in "121":
+        for name, text in (("edited_helpers", "VALUE = N"), ("edited", PRELUDE + source)):
+            monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
+            # The helpers change only where the source itself does not.
+            fixed = name == "edited_helpers" and "N" in source
+            exec(text.replace("N", "0" if fixed else number), vars(module))
+        keys.append(Node(module.f).key)
+    assert None not in keys and keys[0] == keys[2] != keys[1]
+
+
+def test_what_changes_no_result_changes_no_key():
+    shuffle, rand = random.shuffle, np.random.rand
+    node = Node(lambda: (shuffle([]), rand(0)))
+    before = node.key
+    shuffle([1, 2, 3]), rand()
+    assert before and node.key == before
+    nested = "def f():\n def g():\n  '{}'\n return g"
+    (exec(nested.format("One."), one := {}), exec(nested.format("Two."), two := {}))
+    assert Node(one["f"]).key == Node(two["f"]).key
+
+
+def test_a_function_that_uses_an_uncached_one_is_not_cached():
+    clock = orch.define(cache=False)(lambda: 1)
+    with pytest.warns(UserWarning, match="clock is defined with cache=False"):
+        assert Node(lambda: clock.function()).key is None
+
+
+def test_a_declared_folder_is_followed_through_links():
+    Path("data").mkdir(), Path("real").mkdir()
+    Path("data/link").symlink_to("../real")
+    node = orch.define(depends=orch.File("data"))(lambda: 1)().node()
+    before = node.key
+    Path("real/new").touch()
+    assert node.key != before
 
 
 def key(value):
@@ -184,7 +254,7 @@ def test_the_spelling_of_a_call_does_not_matter():
     f = orch.define(lambda a, b: a)
     assert f(1, 2).node().key == f(b=2, a=1).node().key != f(2, 1).node().key
     with pytest.raises(AttributeError, match="immutable"):
-        f(1, 2).node().arguments = ()
+        f(1, 2).node()._arguments = ()
 
 
 def test_without_a_sound_key_it_says_so_and_does_not_cache():

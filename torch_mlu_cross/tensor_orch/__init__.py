@@ -4,6 +4,8 @@
 def train(lr, seed): ...
 
 train(orch.Dim("lr", [1e-3, 1e-2]), orch.Dim("seed", range(5))).run().tensor
+
+The names in `__all__` are the interface. The submodules are not.
 """
 
 from .errors import CacheError, CellError, SweepError

@@ -12,7 +12,13 @@ class CacheError(RuntimeError):
 
 
 class CellError(RuntimeError):
-    """A cell failed. `coords` are its labels, and `traceback` is the text of its own."""
+    """A cell failed.
+
+    Attributes:
+        function: the name of its function.
+        coords: its label on each dimension, by name.
+        traceback: the text of its own traceback, wherever it ran.
+    """
 
     def __init__(self, function: str, traceback: str, coords: dict[str, Any] | None = None) -> None:
         super().__init__(function, traceback)

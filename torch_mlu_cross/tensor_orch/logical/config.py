@@ -7,12 +7,15 @@ import inspect
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from ..errors import SweepError
 from .dim import Dim
 
 _MAX_BYTES = 1 << 22
+# Under this a possible dimension keeps the key at which it was written.
+_WRITTEN_AT = "<key>"
 _entered: contextvars.ContextVar[tuple["Config", ...]] = contextvars.ContextVar(
     "configs", default=()
 )
@@ -47,6 +50,13 @@ class Config:
             )
             if not isinstance(loaded, DictConfig):
                 raise SweepError("the top level must be sections with names")
+            anchored = []
+            if not isinstance(source, Mapping):
+                if not loaded:
+                    raise SweepError("the file is empty")
+                # Loading leaves no trace of `defaults: &name`, which `*name` refers to.
+                text = Path(source).read_text(encoding="utf-8-sig")
+                anchored = re.findall(r"^([\w-]+) *: *&", text, re.MULTILINE)
             written = repr(OmegaConf.to_container(loaded))
             OmegaConf.set_struct(loaded, True)
             for override in [overrides] if isinstance(overrides, str) else overrides:
@@ -54,12 +64,12 @@ class Config:
                     raise SweepError(f"the override {override!r} is not of the form key=value")
                 key, _, text = override.partition("=")
                 value: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-                OmegaConf.update(loaded, key, value["value"], merge=False)
+                OmegaConf.update(loaded, key.strip(), value["value"], merge=False)
             raw = _with_named_dims(OmegaConf.to_container(loaded))
             self._values: Any = OmegaConf.to_container(
                 OmegaConf.create(raw), resolve=True, throw_on_missing=True
             )
-        self._used = set(re.findall(r"\$\{\s*\.*([\w-]+)", written + repr(raw)))
+        self._used = set(re.findall(r"\$\{\s*\.*([\w-]+)", written + repr(raw))).union(anchored)
 
     def __getitem__(self, key: str) -> Any:
         """The value at a dotted key. One that is declared a dimension is a `Dim`."""
@@ -103,6 +113,7 @@ class Config:
         section = self._values.get(function) or {}
         if not isinstance(section, dict):
             raise SweepError(f"{self._where}: the section {function!r} must have keys and values")
+        section = _unmarked(section)
         if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
             for key in section:
                 if key not in signature.parameters:
@@ -112,11 +123,11 @@ class Config:
 
     def _as_argument(self, value: Any) -> Any:
         if _is_dim(value):
-            for key in value.keys() - {"dim", "name"}:
+            for key in value.keys() - {"dim", "name", _WRITTEN_AT}:
                 raise SweepError(f"{self._where}: a dimension has dim and name, and no {key!r}")
-            return Dim(value["name"], value["dim"])
+            return Dim(value.get("name", value.get(_WRITTEN_AT)), _unmarked(value["dim"]))
         return (
-            {k: self._as_argument(v) for k, v in value.items()}
+            {k: self._as_argument(v) for k, v in _unmarked(value).items()}
             if isinstance(value, dict)
             else value
         )
@@ -129,7 +140,12 @@ class Config:
         try:
             yield
         except (OmegaConfBaseException, YAMLError, ValueError, RecursionError) as error:
-            raise SweepError(f"{self._where}: {error}") from None
+            line, mark = "", getattr(error, "problem_mark", None)
+            if mark and mark.name == os.path.abspath(self._where):
+                # The parser does not show a tab or a no-break space, and neither does an editor.
+                lines = Path(self._where).read_text(encoding="utf-8-sig").split("\n")
+                line = "".join(f": {text!r}" for text in lines[mark.line : mark.line + 1])
+            raise SweepError(f"{self._where}: {error}{line}") from None
 
 
 def arguments_for(function: str, signature: inspect.Signature) -> dict[str, Any]:
@@ -152,8 +168,15 @@ def _with_named_dims(value: Any, key: Any = None) -> Any:
         return value
     declared = _is_dim(value) or (value.keys() == {"dim"} and str(value["dim"]).startswith("${"))
     if declared and key is not None:
-        return {"name": str(key), **value}
+        # As a section, it may turn out to give a parameter called dim, and others.
+        return {_WRITTEN_AT: str(key), **_with_named_dims(value)}
     return {name: _with_named_dims(item, name) for name, item in value.items()}
+
+
+def _unmarked(value: Any) -> Any:
+    return (
+        {k: v for k, v in value.items() if k != _WRITTEN_AT} if isinstance(value, dict) else value
+    )
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:

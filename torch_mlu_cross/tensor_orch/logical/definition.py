@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, overload
 
 from ..errors import SweepError
@@ -12,25 +12,32 @@ from .tensor_node import TensorNode
 
 
 class Function(Task):
-    """A `define`d function. Calling it gives a `TensorNode`, and `.function` is the plain one."""
+    """What `define` makes. Calling it gives a `TensorNode`.
 
-    reduce: tuple[str, ...]
+    Attributes:
+        function: the plain function, which is what to call inside a cell.
+    """
+
+    _reduce: tuple[str, ...]
 
     def __init__(self, task: Task, reduce: tuple[str, ...]) -> None:
         functools.update_wrapper(self, task.function, updated=())
-        vars(self).update(vars(task), reduce=reduce)
-        config.defined_names.add(self.name)
+        vars(self).update(vars(task), _reduce=reduce)
+        config.defined_names.add(self._name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> TensorNode:
-        signature = inspect.signature(self.function)
+        try:
+            signature = inspect.signature(self.function)
+        except ValueError:  # Most of torch's own functions have none.
+            signature = inspect.signature(lambda *args, **kwargs: None)
         try:
             given = signature.bind_partial(*args, **kwargs).arguments.keys() | kwargs.keys()
-            configured = config.arguments_for(self.name, signature)
+            configured = config.arguments_for(self._name, signature)
             bound = signature.bind(
                 *args, **kwargs, **{k: v for k, v in configured.items() if k not in given}
             )
         except TypeError as error:
-            raise TypeError(f"{self.name}(): {error}") from None
+            raise TypeError(f"{self._name}(): {error}") from None
         # By name where that is possible, so that the spelling of a call does not change its key.
         kinds = {signature.parameters[name].kind for name in bound.arguments}
         by_position = kinds & {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.VAR_POSITIONAL}
@@ -38,7 +45,7 @@ class Function(Task):
         return TensorNode(self, dict([*zip(keys, bound.args, strict=False), *bound.kwargs.items()]))
 
     def __repr__(self) -> str:
-        return f"<defined function {self.name}>"
+        return f"<defined function {self._name}>"
 
 
 @overload
@@ -49,7 +56,7 @@ def define(
     reduce: str | Iterable[str] = (),
     vectorize: bool = False,
     cache: bool = True,
-    depends: Iterable[Any] = (),
+    depends: Any = (),
     ignore: str | Iterable[str] = (),
 ) -> Callable[[Callable[..., Any]], Function]: ...
 def define(
@@ -59,7 +66,7 @@ def define(
     reduce: str | Iterable[str] = (),
     vectorize: bool = False,
     cache: bool = True,
-    depends: Iterable[Any] = (),
+    depends: Any = (),
     ignore: str | Iterable[str] = (),
 ) -> Any:
     """Decorate a function of one cell, so that calling it builds a lazy `TensorNode`.
@@ -69,18 +76,17 @@ def define(
             with these as its leading axes, or as nested lists if its cells do not stack.
         vectorize: run all its missing cells in one `torch.vmap` call. Swept numbers arrive as tensors.
         cache: False for a function that must always run, and so must everything after it.
-        depends: further values for its key, such as a `File` that it opens.
+        depends: a further value for its key, such as a `File` that it opens, or a list of them.
         ignore: names of globals or closure variables to leave out of its key, such as a counter.
     """
     reduced, ignored = ((x,) if isinstance(x, str) else tuple(x) for x in (reduce, ignore))
+    declared = tuple(depends) if isinstance(depends, list | tuple | Iterator) else (depends,)
 
     def decorate(function: Callable[..., Any]) -> Function:
         if not callable(function):
             raise SweepError(
                 f"define takes a function, and its options by keyword; got {function!r}"
             )
-        return Function(
-            Task(function, cache, vectorize, tuple(depends), frozenset(ignored)), reduced
-        )
+        return Function(Task(function, cache, vectorize, declared, frozenset(ignored)), reduced)
 
     return decorate if function is None else decorate(function)

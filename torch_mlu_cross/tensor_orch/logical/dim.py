@@ -5,18 +5,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..errors import SweepError
 from ..physical.engine import Engine
-from ..physical.node import Node, Task
+from ..physical.node import Lazy, Node, Task
 from .labels import MAX_CELLS, Labels, is_label
+
+_NARROW = {"float16": torch.float16, "float32": torch.float32}
 
 
 class Dim:
     """As an argument, it makes a cell for each coordinate. Nothing else broadcasts.
 
     Args:
+        name: kept as `name`. Dimensions of one name align by label, and others give a product.
         coords: a sequence, whose items are their own labels if they are numbers, text, paths or
             tuples of those, and are otherwise numbered; a dict from labels to values; a tensor,
             which gives each cell one of its rows; or a `define`d function, or a call of one, that
@@ -26,8 +30,10 @@ class Dim:
     def __init__(self, name: str, coords: Any) -> None:
         if not isinstance(name, str) or not name:
             raise SweepError(f"a dimension's name must be text, not {name!r}")
-        self.name, self._given = name, _checked(name, _evaluated(name, coords))
-        given, rounding = self._given, None
+        coords = _evaluated(name, coords)
+        self.name, self._given = name, _checked(name, coords)
+        given = self._given
+        rounding = _NARROW.get(coords.dtype.name) if isinstance(coords, np.ndarray) else None
         self._values: Sequence[Any] = list(given.values()) if isinstance(given, dict) else given
         if isinstance(given, Tensor):
             self._values = given.unbind()
@@ -50,7 +56,7 @@ class Dim:
 
     @property
     def coords(self) -> list[Any]:
-        """The labels."""
+        """The labels, in order."""
         return list(self._axes[self.name].values)
 
     def __len__(self) -> int:
@@ -62,12 +68,13 @@ class Dim:
 
 def _evaluated(name: str, coords: Any) -> Any:
     coords = coords() if isinstance(coords, Task) and callable(coords) else coords
-    if hasattr(coords, "alignment"):
-        if coords.dims:
+    if isinstance(coords, Lazy) and not isinstance(coords, Node):
+        sweep: Any = coords
+        if sweep.dims:
             raise SweepError(
-                f"the coordinates of {name!r} must be one cell, not a sweep over {coords.dims}"
+                f"the coordinates of {name!r} must be one cell, not a sweep over {sweep.dims}"
             )
-        coords = coords.node()
+        coords = sweep.node()
     if isinstance(coords, Node):
         with Engine._current(cache=None) as engine:
             return engine._compute_one(coords)

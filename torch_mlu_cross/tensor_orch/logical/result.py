@@ -16,7 +16,11 @@ from .labels import Labels
 
 
 class Result:
-    """A value for each combination of labels. `cells` are given in row-major order.
+    """A value for each combination of labels.
+
+    Args:
+        coords: the labels of each dimension, by name.
+        cells: one value for each combination, flat, with the last dimension varying fastest.
 
     Attributes:
         hits, computed: how many cells the run loaded and computed. A hit spares all behind it.
@@ -47,19 +51,27 @@ class Result:
 
     @property
     def coords(self) -> dict[str, list[Any]]:
-        """The labels of each."""
+        """The labels of each dimension, by name."""
         return {name: list(axis.values) for name, axis in self._axes.items()}
 
     @functools.cached_property
     def tensor(self) -> Tensor:
-        """The named axes first, and then the cells' own. Python floats become float64."""
+        """Of shape (*shape, *a cell's shape). Python floats become float64, and ints int64.
+
+        Raises:
+            SweepError: the cells do not stack.
+            CellError: one of them failed, under `keep_going`.
+        """
         try:
             return stacking.stack(self._values(), self.shape)
         except TypeError as error:
             raise SweepError(f"these cells do not stack ({error}); reach them by sel()") from None
 
     def sel(self, /, **wanted: Any) -> Any:
-        """Select by label: a `Result` if any dimension is left, and otherwise the cell's own value."""
+        """Select by label: a `Result` if any dimension is left, and otherwise the cell's own value.
+
+        One label drops its dimension, and a list of labels keeps it, in the order of the list.
+        """
         chosen, cells = labels.picks(self._axes, wanted), self._cells
         for axis, name in enumerate(self.dims):
             cells = cells.take(chosen[name].ravel(), axis) if name in chosen else cells

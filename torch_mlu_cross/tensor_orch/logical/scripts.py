@@ -30,7 +30,7 @@ def logical(ordered: list[Any]) -> str:
                 names.get(id(value)) or script.value(value) for value in item.inputs.values()
             ]
             function = script.value(item.function)
-            hint, text = item.function.name, call(function, arguments, item._call().keywords)
+            hint, text = item.function._name, call(function, arguments, item._call().keywords)
         names[id(item)] = script.assign(hint, text)
     return script.finish(f"{names[id(ordered[-1])]}.run()")
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import SweepError
 from ..physical.engine import Engine
-from ..physical.node import Call, Node, in_order
+from ..physical.node import Call, Lazy, Node, in_order
 from . import expansion, labels, scripts
 from .dim import Dim
 from .labels import MAX_CELLS, Labels
@@ -17,14 +17,17 @@ if TYPE_CHECKING:
     from .definition import Function
 
 
-class TensorNode:
+class TensorNode(Lazy):
     """What calling a `define`d function gives. Nothing has run yet. With no dimensions it is one cell.
 
     Attributes:
         function: that function, or None for a selection.
         inputs: its arguments, by name or by position.
-        alignment: for each input that is swept, and each of its dimensions, the position along it
-            of each of this node's labels. A selected label has one position and no axis.
+        alignment: `alignment[input][dim]` is an int64 array, of shape (labels,), of where each of
+            this node's labels is along that input's dimension. Only inputs that are dims or nodes
+            have one. For a selected label the shape is ().
+
+    These three are for reading only.
     """
 
     def __init__(self, function: "Function | None", inputs: dict[str | int, Any]) -> None:
@@ -60,7 +63,10 @@ class TensorNode:
         return scripts.physical(self.coords, expansion.Grid(self._in_order()).roots)
 
     def sel(self, /, **wanted: Any) -> "TensorNode":
-        """Select by label, so that only those cells are computed. A list keeps its dimension."""
+        """Select by label, so that only those cells are computed.
+
+        One label drops its dimension, and a list of labels keeps it, in the order of the list.
+        """
         chosen = labels.picks(self._axes, wanted)
         selection = TensorNode(None, {0: self})
         selection._axes = labels.selected(self._axes, chosen)
@@ -82,7 +88,7 @@ class TensorNode:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}: {len(axis)}" for name, axis in self._axes.items())
-        return f"<TensorNode {self.function.name if self.function else 'selection'} ({sizes})>"
+        return f"<TensorNode {self.function._name if self.function else 'selection'} ({sizes})>"
 
     def __bool__(self) -> bool:
         raise SweepError(
@@ -113,18 +119,18 @@ class TensorNode:
                 }
             elif _hides_sweep(source):
                 raise SweepError(
-                    f"{function.name}: argument {key!r} is a {type(source).__name__}, which is one value, "
+                    f"{function._name}: argument {key!r} is a {type(source).__name__}, which is one value, "
                     "but holds a Dim or a node; pass that as an argument of its own"
                 )
         if math.prod(self.shape) > MAX_CELLS:
             raise SweepError(
-                f"{function.name} over {dict(zip(self.dims, self.shape, strict=True))} would have "
+                f"{function._name} over {dict(zip(self.dims, self.shape, strict=True))} would have "
                 f"{math.prod(self.shape):,} cells, and the limit is {MAX_CELLS:,}"
             )
-        for name in function.reduce:
+        for name in function._reduce:
             if name not in self._axes:
                 raise SweepError(
-                    f"{function.name} reduces {name!r}, but its inputs have {self.dims}"
+                    f"{function._name} reduces {name!r}, but its inputs have {self.dims}"
                 )
             self._reduced[name] = self._axes.pop(name)
 
@@ -132,7 +138,7 @@ class TensorNode:
         assert self.function is not None
         mapped = tuple(at for at, key in enumerate(self.inputs) if key in self.alignment)
         keywords = tuple(key for key in self.inputs if isinstance(key, str))
-        return Call(self.function, keywords, mapped if self.function.vectorize else ())
+        return Call(self.function, keywords, mapped if self.function._vectorize else ())
 
 
 def _hides_sweep(value: Any, depth: int = 0) -> bool:

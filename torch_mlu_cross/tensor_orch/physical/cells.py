@@ -12,11 +12,11 @@ from torch.utils import _pytree
 
 from . import stacking
 from .node import Call
+from .values import Settler
+from .watching import SCALARS, ChangedError, guarded
 
-_SCALARS = (float, int, str, bool, type(None), bytes, complex)
 # A chunk hands back what it has after this long, so that it is stored and its dependents start.
 _RETURN_SECONDS = 0.25
-_WATCHED_ITEMS, _WATCHED_BYTES = 1000, 1 << 20
 
 
 class Done(NamedTuple):
@@ -27,26 +27,39 @@ class Done(NamedTuple):
 
 
 class Failed(NamedTuple):
+    """`fatal` is whether other cells can no longer be trusted, so that the run must stop."""
+
     traceback: str
     error: BaseException | None = None
+    fatal: bool = False
 
 
 class Chunk(NamedTuple):
-    """`rows` has each cell's arguments, and `live` whether a gradient may be wanted through it."""
+    """`rows` has each cell's arguments, and `live` whether a gradient may be wanted through it.
+
+    `shared` has the tensors that the function reaches by itself, each with a name.
+    """
 
     call: Call
     rows: list[tuple[Any, ...]]
     live: list[bool]
+    shared: list[tuple[str, Tensor]]
 
     def run(self) -> Iterator[Done | Failed]:
         """An outcome for each of the first cells, and for one at least."""
         if self.call.mapped:
             yield from self._run_vectorized()
             return
+        call, shared, settler = self.call, self.shared, Settler(self.call.task)
         deadline = time.monotonic() + _RETURN_SECONDS
         for row, live in zip(self.rows, self.live, strict=True):
             try:
-                outcome: Done | Failed = _done(_guarded(self.call, row, self.call), live)
+                value = guarded(call, row, call, shared)
+                outcome: Done | Failed = (
+                    Done(value, False)
+                    if type(value) in SCALARS
+                    else Done(*settler.settle(value, row, live))
+                )
             except (Exception, SystemExit) as error:
                 outcome = _failed(error)
             yield outcome
@@ -55,7 +68,7 @@ class Chunk(NamedTuple):
 
     def _run_vectorized(self) -> list[Done | Failed]:
         """One `vmap` call for each set of cells whose mapped arguments stack."""
-        mapped = self.call.mapped
+        mapped, settler = self.call.mapped, Settler(self.call.task)
         alike: dict[tuple[Any, ...], list[int]] = {}
         for number, given in enumerate(self.rows):
             alike.setdefault(tuple(_sort(given[at]) for at in mapped), []).append(number)
@@ -66,17 +79,20 @@ class Chunk(NamedTuple):
             try:
                 for at in batched:
                     row[at] = stacking.stack([self.rows[n][at] for n in numbers], (len(numbers),))
+                in_dims = tuple(0 if at in batched else None for at in range(len(row)))
+                function = torch.vmap(self.call.__call__, in_dims) if batched else self.call
+                whole, attached = settler.settle(
+                    guarded(function, row, self.call, self.shared),
+                    row,
+                    any(self.live[number] for number in numbers),
+                )
+                values = [whole] * len(numbers)
                 if batched:
-                    in_dims = tuple(0 if at in batched else None for at in range(len(row)))
-                    leaves, tree = _pytree.tree_flatten(
-                        _guarded(torch.vmap(self.call.__call__, in_dims), row, self.call)
-                    )
+                    leaves, tree = _pytree.tree_flatten(whole)
                     cells = zip(*(leaf.unbind() for leaf in leaves), strict=True)
                     values = [_pytree.tree_unflatten(cell, tree) for cell in cells]
-                else:
-                    values = [_guarded(self.call, row, self.call)] * len(numbers)
                 for number, value in zip(numbers, values, strict=True):
-                    outcomes[number] = _done(value, self.live[number])
+                    outcomes[number] = Done(value, attached)
             except Exception as error:
                 for number in numbers:
                     outcomes[number] = _failed(error)
@@ -94,58 +110,5 @@ def _sort(value: Any) -> Any:
     return (type(value), *(getattr(value, name, None) for name in ("shape", "dtype", "device")))
 
 
-def _guarded(function: Any, row: Any, call: Call) -> Any:
-    """Cells share their arguments, so one that changed them would corrupt the others unseen."""
-    before = [_state(value) for value in row]
-    result = function(*row)
-    for at, (value, state) in enumerate(zip(row, before, strict=True)):
-        if state is not None and _state(value) != state:
-            named = at - (len(row) - len(call.keywords))
-            which = repr(call.keywords[named]) if named >= 0 else f"number {at + 1}"
-            raise RuntimeError(
-                f"{call.task.name} changed its argument {which} in place, and other cells share it: "
-                "work on a clone() or a copy.deepcopy()"
-            )
-    return result
-
-
-def _state(value: Any, depth: int = 0) -> Any:
-    """Something cheap that changes if the value does."""
-    if type(value) in _SCALARS:
-        return id(value) if depth else None
-    if isinstance(value, Tensor):
-        return id(value), 0 if value.is_inference() else value._version
-    if isinstance(value, torch.nn.Module):
-        return [_state(x) for x in (*value.parameters(), *value.buffers())]
-    if isinstance(value, np.ndarray):
-        return value.tobytes() if value.nbytes <= _WATCHED_BYTES else None
-    if isinstance(value, list | tuple | dict | set):
-        items = value.values() if isinstance(value, dict) else value
-        small = len(value) <= _WATCHED_ITEMS and depth < 3
-        return [_state(item, depth + 1) for item in items] if small else len(value)
-    return None
-
-
-def _done(value: Any, live: bool) -> Done:
-    if type(value) in _SCALARS:
-        return Done(value, False)
-    leaves = _pytree.tree_leaves(value)
-    attached = any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves)
-    if live:
-        return Done(value, attached or any(map(_holds_gradient, leaves)))
-    # Nobody outside can want this gradient, and a value from the cache would not have it.
-    return Done(_pytree.tree_map_only(Tensor, Tensor.detach, value) if attached else value, False)
-
-
-def _holds_gradient(leaf: Any) -> bool:
-    from .fingerprint import fingerprint
-
-    return (
-        type(leaf) not in _SCALARS
-        and not isinstance(leaf, Tensor)
-        and fingerprint(leaf, set()).live
-    )
-
-
 def _failed(error: BaseException) -> Failed:
-    return Failed("".join(traceback.format_exception(error)), error)
+    return Failed("".join(traceback.format_exception(error)), error, type(error) is ChangedError)

@@ -36,6 +36,8 @@ class Engine:
             )
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise SweepError(f"workers must be a positive integer, not {workers!r}")
+        if not isinstance(cache, str | os.PathLike | None):
+            raise SweepError(f"cache must be a folder, or None for no cache, not {cache!r}")
         self._cache, self._kind, self._workers = cache, executor, workers
         self._keep_going, self._progress, self._allow_pickle = keep_going, progress, allow_pickle
         self._executor: executors.Executor | None = None

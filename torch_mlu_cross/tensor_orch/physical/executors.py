@@ -1,7 +1,6 @@
 """Where chunks of cells run, other than in the calling thread."""
 
 import os
-import pickle
 import signal
 import threading
 import time
@@ -73,15 +72,15 @@ class _Remote:
 
         def unpack(future: Any) -> None:
             try:
-                outcomes = [pickle.loads(outcome) for outcome in future.result()]
+                outcomes = [shipping.receive(outcome, definitions) for outcome in future.result()]
             except BaseException as error:
                 outcomes = [Failed(f"its worker failed: {error!r}", error)] * len(chunk.rows)
             deliver(outcomes)
 
         try:
-            payload = shipping.dumps((plan.context, chunk), plan.user_modules)
+            payload, definitions = shipping.ship(plan.context, chunk, plan.user_modules)
         except Exception as error:
-            name = chunk.call.task.name
+            name = chunk.call.task._name
             raise SweepError(
                 f"{name} or its arguments cannot be sent to a worker: {error}"
             ) from error

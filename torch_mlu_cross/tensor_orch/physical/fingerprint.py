@@ -4,6 +4,7 @@ import contextlib
 import copyreg
 import functools
 import os
+import random
 import types
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,31 +14,39 @@ import torch
 from torch import Tensor
 
 from . import codec, origins
+from .node import Task
+from .origins import Reach
 
 _ATOMS = (type(None), bool, float, complex, str, bytes, range, type(...), torch.dtype, torch.device)
 _BY_TEXT = (np.dtype, torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+# Behind `from random import shuffle` and SciPy's distributions. Their state differs in each process.
+_GLOBAL_GENERATORS = {id(f.__self__) for f in (random.seed, np.random.rand)}  # type: ignore[union-attr]
 
 
 class File(os.PathLike[str]):
-    """A path whose content, or for a folder that of all its files, is part of a key."""
+    """A path whose content, or for a folder that of all its files, is part of a key.
+
+    Pass it as an argument or in `define(depends=...)`. It opens like any path: `open(file)`,
+    `Path(file)`. The content is read as each run starts.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self._path = Path(path)
 
     def __fspath__(self) -> str:
-        return str(self.path)
+        return str(self._path)
 
     def __str__(self) -> str:
-        return str(self.path)
+        return str(self._path)
 
     def __repr__(self) -> str:
-        return f"File({str(self.path)!r})"
+        return f"File({str(self._path)!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, File) and self.path == other.path
+        return isinstance(other, File) and self._path == other._path
 
     def __hash__(self) -> int:
-        return hash(self.path)
+        return hash(self._path)
 
 
 class Fingerprint(NamedTuple):
@@ -49,10 +58,17 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprint(
-    value: Any, user_modules: set[str], ignore: frozenset[str] = frozenset()
+    value: Any,
+    user_modules: set[str],
+    ignore: frozenset[str] = frozenset(),
+    tensors: list[tuple[str, Tensor]] | None = None,
 ) -> Fingerprint:
-    """`user_modules` gains the names of those reached. `ignore` has outside names to leave out."""
+    """`ignore` has outside names to leave out.
+
+    `user_modules` gains the names of those reached, and `tensors` each tensor with its nearest name.
+    """
     walk = _Walk(user_modules, ignore)
+    walk.tensors = walk.tensors if tensors is None else tensors
     try:
         walk.add(value)
     except (_UnkeyableError, RecursionError) as error:
@@ -61,22 +77,38 @@ def fingerprint(
     return Fingerprint(walk.hasher.digest(), walk.live)
 
 
+def tensors_in(value: Any) -> list[Tensor] | None:
+    """All that it holds or its code reaches, or None if some part of it cannot be read."""
+    walk = _Walk(set(), frozenset(), reads=False)
+    try:
+        walk.add(value)
+    except (_UnkeyableError, RecursionError):
+        return None
+    return [*(tensor for _, tensor in walk.tensors), *walk.ignored]
+
+
 class _UnkeyableError(Exception):
     pass
 
 
 class _Walk:
-    def __init__(self, user_modules: set[str], ignore: frozenset[str]) -> None:
+    """`reads` is whether to read tensors, arrays and files, and `sets` how many to go into."""
+
+    def __init__(
+        self, user_modules: set[str], ignore: frozenset[str], reads: bool = True, sets: int = -1
+    ) -> None:
         import xxhash
 
         self.hasher, self.user_modules, self.ignore = xxhash.xxh3_128(), user_modules, ignore
-        self.live = False
+        self.reads, self.sets, self.live = reads, sets, False
+        self.tensors: list[tuple[str, Tensor]] = []
+        self.ignored: list[Tensor] = []
         self.path: list[str] = []
         # What has been visited, with its number. The object is kept so that its id stays its own.
         self.seen: dict[Any, tuple[int, Any]] = {}
 
-    def add(self, value: Any, names: tuple[str, ...] | None = None) -> None:
-        """`names` are the attributes that may be taken from `value`, if it is a module."""
+    def add(self, value: Any, reach: Reach | None = None) -> None:
+        """If `value` is a module, `reach` limits the attributes that may be taken from it."""
         kind = type(value)
         if kind is int:
             self._text("int", hex(value))
@@ -85,20 +117,21 @@ class _Walk:
         elif kind in (tuple, torch.Size):
             self._items(kind.__name__, value)
         elif kind in (set, frozenset):
-            self._items(kind.__name__, sorted(value, key=self._digest_alone))
+            self._set(value)
         elif kind in (Tensor, torch.nn.Parameter):
             self._tensor(value)
         elif kind is np.ndarray and not value.dtype.hasobject:
             self._text("array", f"{value.dtype} {value.shape}")
-            self.hasher.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+            if self.reads:
+                self.hasher.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
         elif kind is File:
-            self._file(value.path)
+            self._file(Path(value))
         elif kind is types.CodeType:
             self._code(value)
-        elif self._is_new(value, names if isinstance(value, types.ModuleType) else None):
-            self._reference(value, names)
+        elif self._is_new(value, reach if isinstance(value, types.ModuleType) else None):
+            self._reference(value, reach)
 
-    def _reference(self, value: Any, names: tuple[str, ...] | None) -> None:
+    def _reference(self, value: Any, reach: Reach | None) -> None:
         """Whatever can contain itself."""
         kind = type(value)
         if kind is list:
@@ -106,7 +139,9 @@ class _Walk:
         elif kind in (dict, types.MappingProxyType):
             self._items("dict", list(value.items()))
         elif isinstance(value, types.ModuleType):
-            self._module(value, names)
+            self._module(value, reach)
+        elif origins.is_single_dispatch(value):
+            self._items("dispatch", list(value.registry.items()))
         elif kind is types.FunctionType:
             self._function(value)
         elif isinstance(value, type):
@@ -120,10 +155,36 @@ class _Walk:
         elif kind is types.BuiltinFunctionType:
             self._library(value.__module__ or "builtins", value.__qualname__)
             self.add(None if isinstance(value.__self__, types.ModuleType) else value.__self__)
+        elif isinstance(value, Task):
+            self._task(value)
+        elif id(value) in _GLOBAL_GENERATORS:
+            self._class(kind)
+        elif isinstance(value, functools.partial):
+            self._object(value)
         elif origins.is_library(kind.__module__) and "__wrapped__" in dir(value):
             self._items("wrapper", (kind, value.__wrapped__))
         else:
             self._object(value)
+
+    def _task(self, task: Task) -> None:
+        """A defined function that another uses. What was declared of it holds for that one too."""
+        if not task._cache and self.reads:
+            raise _UnkeyableError("is defined with cache=False")
+        outer, self.ignore = self.ignore, self.ignore | task._ignore
+        options = (task._depends, task._vectorize, getattr(task, "_reduce", ()))
+        self._items("task", (task.function, *options))
+        self.ignore = outer
+
+    def _set(self, items: Any) -> None:
+        def alone(item: Any) -> bytes:
+            # This only has to give an order. Sets that lead back to each other would never end.
+            walk = _Walk(set(), self.ignore, sets=1 if self.sets < 0 else self.sets - 1)
+            with contextlib.suppress(_UnkeyableError):
+                walk.add(item)
+            return walk.hasher.digest()
+
+        if self.sets:
+            self._items(type(items).__name__, sorted(items, key=alone) if self.reads else items)
 
     def _object(self, value: Any) -> None:
         """By the recipe from which pickle would rebuild it."""
@@ -152,18 +213,19 @@ class _Walk:
                 outside.get("__name__", ""), f"{function.__qualname__} {code.co_firstlineno}"
             )
             # A library's decorator or factory may hold the user's function or numbers.
-            if "<locals>" in function.__qualname__ or not origins.is_library(function.__module__):
+            if not origins.is_exported(function):
                 self._named(cells)
             return
         self.user_modules.add(outside.get("__name__", ""))
         reach = origins.reach(code)
-        names = None if {"getattr", "vars"} & set(reach.globals) else reach.names
-        # A docstring that the code never loads changes nothing.
-        self._code(code, function.__doc__)
+        self._text("function", function.__name__)
+        self._code(code)
         self._items("defaults", (function.__defaults__, function.__kwdefaults__))
-        self._named(
-            {**{name: outside[name] for name in reach.globals if name in outside}, **cells}, names
-        )
+        self._named({name: outside[name] for name in reach.globals if name in outside}, reach)
+        self._named(cells, reach)
+        # `globals()[name]` and `sys.modules[__name__]` may take anything from its own module.
+        if "globals" in reach.globals or ("__name__" in reach.globals and "modules" in reach.names):
+            self._named({name: outside[name] for name in _ordinary(outside)})
         self._named({k: v for k, v in vars(function).items() if not k.startswith("__")})
         for module, level, members in reach.imports:
             if level == 0 and origins.is_library(module):
@@ -173,11 +235,11 @@ class _Walk:
                 imported = __import__(module, outside, None, members, level)
             except ImportError:
                 imported = None
-            self._named({module: imported}, names)
+            self._named({module: imported}, reach)
 
-    def _code(self, code: types.CodeType, docstring: str | None = None) -> None:
+    def _code(self, code: types.CodeType) -> None:
         constants = code.co_consts
-        if docstring and constants[:1] == (docstring,) and not origins.loads_first_constant(code):
+        if origins.has_idle_docstring(code):
             constants = (None, *constants[1:])
         counts = (
             code.co_argcount,
@@ -196,7 +258,11 @@ class _Walk:
             self._library(kind.__module__, kind.__qualname__)
             return
         self.user_modules.add(kind.__module__)
-        self._items("class", (kind.__qualname__, kind.__bases__))
+        # The metaclass of Cython's functions has a descriptor in place of its module's name.
+        metaclass = type(kind) if isinstance(type(kind).__module__, str) else None
+        self._items("class", (kind.__qualname__, kind.__bases__, metaclass))
+        fields = vars(kind).get("__dataclass_fields__", {})
+        self._items("fields", [(name, dict(field.metadata)) for name, field in fields.items()])
         bookkeeping = (types.GetSetDescriptorType, types.MemberDescriptorType)
         self._named(
             {
@@ -207,45 +273,57 @@ class _Walk:
             }
         )
 
-    def _module(self, module: types.ModuleType, names: tuple[str, ...] | None) -> None:
+    def _module(self, module: types.ModuleType, reach: Reach | None) -> None:
         if origins.is_library(module.__name__):
             self._library(module.__name__, "")
             return
         self.user_modules.add(module.__name__)
         members = vars(module)
-        wanted = (
-            sorted(name for name in members if not name.startswith("__"))
-            if names is None
-            else names
-        )
-        self._named({name: members[name] for name in wanted if name in members}, names)
+        wanted = [*(reach.names if reach else _ordinary(members)), "__getattr__"]
+        self._named({name: members[name] for name in wanted if name in members}, reach)
 
-    def _named(self, members: dict[str, Any], names: tuple[str, ...] | None = None) -> None:
+    def _named(self, members: dict[str, Any], reach: Reach | None = None) -> None:
         for name, member in members.items():
             if name not in self.ignore:
                 self.path.append(name)
                 self._text("name", name)
-                self.add(member, names)
+                self.add(member, None if reach and name in reach.whole else reach)
                 self.path.pop()
+            elif isinstance(member, Tensor | torch.nn.Module):
+                # Out of the key, but a gradient may still be wanted of it.
+                held = [member] if isinstance(member, Tensor) else list(member.parameters())
+                self.live |= any(tensor.requires_grad for tensor in held)
+                self.ignored += held
         self._text("end", "")
 
     def _tensor(self, tensor: Tensor) -> None:
         self.live |= tensor.requires_grad
+        self.tensors.append((self.path[-1] if self.path else "", tensor))
+        if self.reads:
+            self._content(tensor)
+        if tensor.is_leaf and tensor.grad is not None and self.reads:
+            self._text("grad", "")
+            self._content(tensor.grad)
+        if vars(tensor) and self._is_new(tensor, None):
+            self._named(vars(tensor))
+
+    def _content(self, tensor: Tensor) -> None:
         self._text(
             "tensor",
             f"{tensor.dtype} {tensor.shape} {tensor.device} {tensor.requires_grad} {tensor.layout}",
         )
         if tensor.layout != torch.strided:
             entries = tensor.detach().to_sparse().coalesce()
-            self._items("sparse", (entries.indices(), entries.values()))
+            self._content(entries.indices())
+            self._content(entries.values())
         elif tensor.is_quantized:
-            self.add(tensor.dequantize())
+            self._content(tensor.dequantize())
         elif not tensor.is_meta:
             self.hasher.update(codec.tensor_bytes(tensor))
 
     def _file(self, path: Path) -> None:
         self._text("file", str(path))
-        for one in sorted(p for p in path.rglob("*") if p.is_file()) if path.is_dir() else [path]:
+        for one in _files(path) if self.reads else ():
             self._text(str(one.relative_to(path)), str(one.stat().st_size))
             with open(one, "rb") as file:
                 while block := file.read(1 << 20):
@@ -269,5 +347,15 @@ class _Walk:
             self._text("again", str(number))
         return number == count
 
-    def _digest_alone(self, value: Any) -> bytes:
-        return fingerprint(value, self.user_modules, self.ignore).digest or b""
+
+def _ordinary(members: dict[str, Any]) -> list[str]:
+    return sorted(name for name in members if not name.startswith("__"))
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    # `rglob` would pass over a linked folder, which is how data sets are often put together.
+    folders = os.walk(path, followlinks=True)
+    found = (Path(folder, name) for folder, _, names in folders for name in names)
+    return sorted(one for one in found if one.is_file())

@@ -10,13 +10,13 @@ class Task:
     """A function, and how its calls are to be run and keyed. `define` explains the options."""
 
     function: Callable[..., Any]
-    cache: bool = True
-    vectorize: bool = False
-    depends: tuple[Any, ...] = ()
-    ignore: frozenset[str] = frozenset()
+    _cache: bool = True
+    _vectorize: bool = False
+    _depends: tuple[Any, ...] = ()
+    _ignore: frozenset[str] = frozenset()
 
     @property
-    def name(self) -> str:
+    def _name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
 
@@ -46,12 +46,21 @@ class Stack:
         self.items, self.shape = items, shape
 
 
-class Node:
-    """`function(*args, **kwargs)`, not yet run. An argument that is a node stands for its value."""
+class Lazy:
+    """A base for what stands for values that have not been computed."""
 
-    __slots__ = ("arguments", "call")
-    call: Call
-    arguments: tuple[Any, ...]
+    __slots__ = ()
+
+
+class Node(Lazy):
+    """`function(*args, **kwargs)`, not yet run. An argument that is a node stands for its value.
+
+    It is immutable, and knows nothing of dimensions. `function` may be plain or `define`d.
+    """
+
+    __slots__ = ("_arguments", "_call")
+    _call: Call
+    _arguments: tuple[Any, ...]
 
     def __init__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         task = function if isinstance(function, Task) else Task(function)
@@ -60,7 +69,7 @@ class Node:
 
     @property
     def key(self) -> str | None:
-        """Its cache key as things stand now, or None if it has no sound one."""
+        """Its cache key in hexadecimal, as things stand now, or None if it has no sound one."""
         from .plan import Plan
 
         plan = Plan([self], warn=True)
@@ -82,9 +91,9 @@ class Node:
         with Engine._current() as engine:
             return engine._compute_one(self)
 
-    def upstream(self) -> Iterator["Node"]:
+    def _upstream(self) -> Iterator["Node"]:
         """The nodes among its arguments."""
-        for argument in self.arguments:
+        for argument in self._arguments:
             if type(argument) is Node:
                 yield argument
             elif type(argument) is Stack:
@@ -94,13 +103,13 @@ class Node:
         raise AttributeError("a Node is immutable")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return make_node, (self.call, self.arguments)
+        return make_node, (self._call, self._arguments)
 
     def __repr__(self) -> str:
-        return f"<Node {self.call.task.name}>"
+        return f"<Node {self._call.task._name}>"
 
 
-_set_call, _set_arguments = (vars(Node)[name].__set__ for name in ("call", "arguments"))
+_set_call, _set_arguments = (vars(Node)[name].__set__ for name in ("_call", "_arguments"))
 
 
 def make_node(call: Call, arguments: tuple[Any, ...]) -> Node:

@@ -4,23 +4,28 @@ import dis
 import functools
 import importlib.metadata
 import importlib.util
+import itertools
 import site
 import sys
 import sysconfig
 import zlib
 from pathlib import Path
-from types import CodeType
-from typing import NamedTuple
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 
 
 class Reach(NamedTuple):
-    """What code takes from outside: globals, every name in it, and (module, level, members) imports."""
+    """What code takes from outside: globals, every name in it, and (module, level, members) imports.
+
+    `whole` has the names whose values it passes on, and does not just take an attribute of.
+    """
 
     globals: tuple[str, ...]
     names: tuple[str, ...]
     imports: tuple[tuple[str, int, tuple[str, ...]], ...]
+    whole: frozenset[str]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -34,13 +39,42 @@ def reach(code: CodeType) -> Reach:
         if step.opname == "IMPORT_NAME"
     ]
     names = list(code.co_names)
+    whole: set[str] = set()
     for inner in (reach(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
-        found, names, imports = (
-            [*found, *inner.globals],
-            [*names, *inner.names],
-            [*imports, *inner.imports],
-        )
-    return Reach(tuple(sorted(set(found))), tuple(sorted(set(names))), tuple(imports))
+        found += inner.globals
+        names += inner.names
+        imports += inner.imports
+        whole |= inner.whole
+    for step, after in itertools.pairwise(steps):
+        if "LOAD_" in step.opname and step.opname not in ("LOAD_CONST", "LOAD_CLOSURE"):
+            loaded = _operands(step)
+            dotted = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval != "__dict__"
+            whole.update(loaded[:-1] if dotted else loaded)
+    for step, after in itertools.pairwise(steps):
+        binds = step.opname in ("IMPORT_NAME", "IMPORT_FROM") and "STORE_" in after.opname
+        if binds and _operands(after)[0] in whole:
+            whole.add(step.argval)
+    return Reach(
+        tuple(sorted(set(found))), tuple(sorted(set(names))), tuple(imports), frozenset(whole)
+    )
+
+
+def _operands(step: dis.Instruction) -> tuple[Any, ...]:
+    # From Python 3.13, one instruction may name two variables.
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+
+
+def is_exported(function: FunctionType) -> bool:
+    """Whether it is what a library has under its name, and not something made from that."""
+    found: Any = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return getattr(found, "__func__", found) is function and is_library(function.__module__)
+
+
+def is_single_dispatch(value: Any) -> bool:
+    made_there = type(value) is FunctionType and value.__globals__ is vars(functools)
+    return made_there and hasattr(value, "registry")
 
 
 @functools.cache
@@ -59,7 +93,7 @@ def is_library_file(filename: str) -> bool:
 
 def is_library(module: str | None) -> bool:
     """Whether a module's name is that of an installed one. It imports nothing."""
-    top = (module or "").partition(".")[0]
+    top = module.partition(".")[0] if isinstance(module, str) else ""
     if top in ("", "__main__"):
         return False
     spec = (
@@ -91,6 +125,10 @@ def version(top: str) -> str:
         return " ".join(importlib.metadata.version(owner) for owner in sorted(owners))
 
 
-def loads_first_constant(code: CodeType) -> bool:
-    """Whether the slot that holds a docstring is also used as a value."""
-    return any(step.opcode in dis.hasconst and step.arg == 0 for step in dis.get_instructions(code))
+@functools.lru_cache(maxsize=4096)
+def has_idle_docstring(code: CodeType) -> bool:
+    """Whether its first constant is text that it never uses as a value."""
+    if not code.co_consts or type(code.co_consts[0]) is not str:
+        return False
+    steps = dis.get_instructions(code)
+    return not any(step.opcode in dis.hasconst and step.arg == 0 for step in steps)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from ..._warn import warn_caller
 from .context import Context
 from .fingerprint import Fingerprint, fingerprint
@@ -19,7 +21,9 @@ class Plan:
 
     Attributes:
         keys: None for a node that is not to be cached.
-        live: whether a tensor that requires a gradient reaches the node.
+        live: whether its function, or an argument that is no node, has a tensor that requires a
+            gradient.
+        reached: by a task's id, the tensors that its function reaches, each with a name.
     """
 
     def __init__(self, roots: Sequence[Node], warn: bool) -> None:
@@ -30,13 +34,14 @@ class Plan:
         self.keys: list[bytes | None] = []
         self.live: list[bool] = []
         self.user_modules: set[str] = set()
+        self.reached: dict[int, list[tuple[str, Tensor]]] = {}
         self.number: dict[int, int] = {}
         self._known: dict[int, Fingerprint] = {}
         self._problems: set[str] = set()
         by_key: dict[bytes, int] = {}
-        for node in in_order(roots, Node.upstream):
-            name = node.call.task.name
-            parts = [self._call(node.call), *(self._argument(x, name) for x in node.arguments)]
+        for node in in_order(roots, Node._upstream):
+            name = node._call.task._name
+            parts = [self._call(node._call), *(self._argument(x, name) for x in node._arguments)]
             digest, live, _ = self._joined(parts)
             number = (
                 len(self.nodes) if digest is None else by_key.setdefault(digest, len(self.nodes))
@@ -50,7 +55,7 @@ class Plan:
         self._known.clear()
 
     def inputs(self, number: int) -> list[int]:
-        return [self.number[id(node)] for node in self.nodes[number].upstream()]
+        return [self.number[id(node)] for node in self.nodes[number]._upstream()]
 
     def _joined(self, parts: list[Fingerprint]) -> Fingerprint:
         digests: Any
@@ -67,16 +72,20 @@ class Plan:
 
     def _task(self, task: Task) -> Fingerprint:
         if id(task) not in self._known:
-            found = fingerprint((task.function, task.depends), self.user_modules, task.ignore)
-            if task.cache and found.problem:
-                self._explain(f"{task.name} is not cached: {found.problem}; see define(ignore=...)")
-            self._known[id(task)] = found if task.cache else found._replace(digest=None)
+            reached = self.reached[id(task)] = []
+            found = fingerprint(
+                (task.function, task._depends), self.user_modules, task._ignore, reached
+            )
+            if task._cache and found.problem:
+                self._explain(
+                    f"{task._name} is not cached: {found.problem}; see define(ignore=...)"
+                )
+            self._known[id(task)] = found if task._cache else found._replace(digest=None)
         return self._known[id(task)]
 
     def _argument(self, value: Any, function: str) -> Fingerprint:
         if type(value) is Node:
-            number = self.number[id(value)]
-            return Fingerprint(self.keys[number], self.live[number])
+            return Fingerprint(self.keys[self.number[id(value)]])
         found = self._known.get(id(value))
         if found is None:
             if type(value) is Stack:

@@ -15,6 +15,7 @@ from .executors import Executor
 from .node import Call, Node, Stack
 from .plan import Plan
 from .store import Store, forgiving_damage
+from .watching import watchable
 
 # A chunk is sized to take about this long, which hides the cost of sending it.
 _CHUNK_SECONDS, _CHUNK_CELLS = 0.1, 4096
@@ -48,6 +49,7 @@ class Run:
         self.failures: list[tuple[Node, CellError]] = []
         self._values: dict[int, Any] = {}
         self._errors: dict[int, CellError] = {}
+        self._attached: set[int] = set()
         self._warned: set[str] = set()
         # For each node, how many uses of its value are to come, and of its inputs, how many are.
         self._uses, self._waiting = [0] * len(plan.nodes), [0] * len(plan.nodes)
@@ -95,7 +97,7 @@ class Run:
                     self._values[by_key[key]] = codec.decode(data, self.allow_pickle)
                     self.hits += 1
                 except Exception as error:  # Unpickling can raise anything.
-                    name = self.plan.nodes[by_key[key]].call.task.name
+                    name = self.plan.nodes[by_key[key]]._call.task._name
                     self._warn_once(f"a cached result of {name} is computed again: {error}")
             self.store = store
 
@@ -107,7 +109,7 @@ class Run:
                     self._waiting[number] += 1
                     self._dependents.setdefault(source, []).append(number)
                     depth = max(depth, self._queue_of(source).depth + 1)
-            call = self.plan.nodes[number].call
+            call = self.plan.nodes[number]._call
             own = self._queues.get(id(call)) or self._queues.setdefault(
                 id(call), _Queue(call, depth)
             )
@@ -162,8 +164,14 @@ class Run:
                 return stacking.stack_or_list([resolved(x) for x in argument.items], argument.shape)
             return argument
 
-        rows = [tuple(map(resolved, nodes[number].arguments)) for number in numbers]
-        return Chunk(own.call, rows, [self.plan.live[number] for number in numbers])
+        rows = [tuple(map(resolved, nodes[number]._arguments)) for number in numbers]
+        live = [self.plan.live[number] for number in numbers]
+        if self._attached:
+            live = [
+                self.plan.live[number] or not self._attached.isdisjoint(self.plan.inputs(number))
+                for number in numbers
+            ]
+        return Chunk(own.call, rows, live, watchable(self.plan.reached[id(own.call.task)]))
 
     def _settle(
         self,
@@ -191,8 +199,10 @@ class Run:
     def _succeed(self, number: int, done: Done) -> None:
         self.computed += 1
         self._values[number], key = done.value, self.plan.keys[number]
-        if self.store and key and not done.attached:
-            self._store(self.store, key, self.plan.nodes[number].call.task.name, done.value)
+        if done.attached:
+            self._attached.add(number)
+        elif self.store and key:
+            self._store(self.store, key, self.plan.nodes[number]._call.task._name, done.value)
         for source in self.plan.inputs(number):
             self._uses[source] -= 1
             if not self._uses[source]:
@@ -215,9 +225,11 @@ class Run:
 
     def _fail(self, number: int, failed: Failed) -> None:
         node = self.plan.nodes[number]
-        error = CellError(node.call.task.name, failed.traceback)
+        error = CellError(node._call.task._name, failed.traceback)
         error.__cause__ = failed.error
         self.failures.append((node, error))
+        if failed.fatal:
+            raise error
         self._errors[number], doomed = error, [number]
         while doomed:
             for dependent in self._dependents.pop(doomed.pop(), ()):
@@ -233,7 +245,7 @@ class Run:
         self._active.add(own)
 
     def _queue_of(self, number: int) -> _Queue:
-        return self._queues[id(self.plan.nodes[number].call)]
+        return self._queues[id(self.plan.nodes[number]._call)]
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

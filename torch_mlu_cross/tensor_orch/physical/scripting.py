@@ -55,15 +55,17 @@ class Script:
                 return f"stack([{', '.join(map(spelt, argument.items))}], {argument.shape})"
             return names[id(argument)] if type(argument) is Node else self.value(argument)
 
-        for node in in_order(roots, Node.upstream):
-            task, arguments = node.call.task, [spelt(argument) for argument in node.arguments]
-            for at in node.call.mapped:
-                if type(node.arguments[at]) is Node or is_batchable(node.arguments[at]):
+        for node in in_order(roots, Node._upstream):
+            task, arguments = node._call.task, [spelt(argument) for argument in node._arguments]
+            for at in node._call.mapped:
+                if type(node._arguments[at]) is Node or is_batchable(node._arguments[at]):
                     arguments[at] = f"stack([{arguments[at]}], (1,))[0]"
             function = (
                 self.value(task) + ".function" if callable(task) else self.value(task.function)
             )
-            names[id(node)] = self.assign(task.name, call(function, arguments, node.call.keywords))
+            names[id(node)] = self.assign(
+                task._name, call(function, arguments, node._call.keywords)
+            )
         return [names[id(root)] for root in roots]
 
     def value(self, value: Any) -> str:

@@ -183,14 +183,28 @@ class Store:
             try:
                 yield
             except (sqlite3.OperationalError, OSError) as error:
-                raise CacheError(
-                    f"the cache {self.path} cannot be used: {error}. If the disk is full, free some "
-                    "space, as by `torch-mlu-cross cache prune`; the cells stored so far are kept"
-                ) from None
+                raise self._cause(error) from None
             except sqlite3.DatabaseError as error:
-                raise DamagedError(
-                    f"the cache {self.path} is damaged ({error}); `torch-mlu-cross cache clear` resets it"
-                ) from None
+                raise self._damaged(error) from None
+
+    def _cause(self, error: Exception) -> CacheError:
+        folder, text = self.path.parent, str(error)
+        if text.startswith(("no such table", "no such column")):
+            return self._damaged(error)
+        if isinstance(error, FileExistsError | NotADirectoryError):
+            text = f"{folder} is not a folder"
+        elif any(os.path.exists(p) and not os.access(p, os.W_OK) for p in (folder, self.path)):
+            text = f"it is read-only ({error})"
+        elif "disk" in text.lower() or "space" in text:
+            text += (
+                ". If the disk is full, free some space, as by `torch-mlu-cross cache prune`; "
+                "the cells stored so far are kept"
+            )
+        return CacheError(f"the cache {self.path} cannot be used: {text}")
+
+    def _damaged(self, error: Exception) -> DamagedError:
+        remedy = f"`torch-mlu-cross cache clear {self.path.parent}` resets it"
+        return DamagedError(f"the cache {self.path} is damaged ({error}); {remedy}")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,102 @@
+"""Makes a cell's value what the cache would give back, unless a gradient flows through it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from ..errors import SweepError
+from .fingerprint import tensors_in
+from .node import Lazy, Task
+from .watching import SCALARS
+
+
+class Settler:
+    """For the cells of one chunk, whose function and arguments it looks through once at most."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._known: dict[int, tuple[Any, list[Tensor] | None]] = {}
+
+    def settle(self, value: Any, row: Sequence[Any], live: bool) -> tuple[Any, bool]:
+        """The value to use, and whether a gradient leads from it to something outside the cell."""
+        if type(value) is Tensor and not value.requires_grad:
+            return _as_stored(value), False
+        leaves = _pytree.tree_leaves(value)
+        held = _held(leaves)
+        if held is None and live:
+            return value, True
+        tracked = [tensor for tensor in held or () if tensor.requires_grad]
+        with_grad = [tensor for tensor in tracked if tensor.is_leaf and tensor.grad is not None]
+        if (tracked and live) or with_grad:
+            outside = self._outside(row)
+            if live and (outside is None or _lead_to(tracked, outside)):
+                return value, True
+            # A pickled module has no `.grad`, so one that the cell made has none either.
+            theirs = set(map(id, with_grad if outside is None else outside))
+            for tensor in with_grad:
+                if id(tensor) not in theirs:
+                    tensor.grad = None
+        for leaf in leaves:
+            if isinstance(leaf, Tensor) and _as_stored(leaf) is not leaf:
+                return _pytree.tree_map_only(Tensor, _as_stored, value), False
+        return value, False
+
+    def _outside(self, row: Sequence[Any]) -> list[Tensor] | None:
+        """The tensors that were there before the cell, or None if they cannot all be found."""
+        found = [value for value in row if isinstance(value, Tensor)]
+        for value in (self._task, *row):
+            if type(value) in SCALARS or isinstance(value, Tensor):
+                continue
+            if id(value) not in self._known:
+                self._known[id(value)] = value, tensors_in(value)
+            if (tensors := self._known[id(value)][1]) is None:
+                return None
+            found += tensors
+        return found
+
+
+def _held(leaves: list[Any]) -> list[Tensor] | None:
+    tensors, others = [], []
+    for leaf in leaves:
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+        elif isinstance(leaf, Lazy):
+            raise SweepError(
+                f"the cell returned {leaf!r}, which has no value yet: inside a cell, call the "
+                "plain function, as f.function(...)"
+            )
+        elif type(leaf) not in SCALARS:
+            others.append(leaf)
+    inside = tensors_in(others) if others else []
+    return None if inside is None else tensors + inside
+
+
+def _lead_to(tensors: list[Tensor], outside: list[Tensor]) -> bool:
+    """Whether a backward pass from any of `tensors` would reach any of `outside`."""
+    leaves, steps = set(map(id, outside)), {tensor.grad_fn for tensor in outside} - {None}
+    if not leaves.isdisjoint(map(id, tensors)):
+        return True
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = {None}
+    while waiting:
+        if (step := waiting.pop()) not in seen:
+            if step in steps or id(getattr(step, "variable", None)) in leaves:
+                return True
+            # A reentrant checkpoint keeps the weights that it uses out of the graph.
+            if step.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(step)
+            waiting += [earlier for earlier, _ in step.next_functions]
+    return False
+
+
+def _as_stored(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return tensor
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return tensor if tensor.is_contiguous() else tensor.contiguous()
