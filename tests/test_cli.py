@@ -1,10 +1,15 @@
+import os
+import signal
+import subprocess
+import sys
+
 import pytest
 
 from torch_mlu_cross import backends
 from torch_mlu_cross.benchmark import on_cpu
-from torch_mlu_cross.cli import main
+from torch_mlu_cross.cli import info, main
 
-from .support import run_python
+from .support import run_code, run_python
 
 
 def test_info_lists_every_back_end_and_why_one_is_unusable():
@@ -32,3 +37,42 @@ def test_bench_refuses_a_bad_size(capsys, count):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", "--vectors", count])
     assert "whole number from 1024" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "message"),
+    [(KeyboardInterrupt, 130, "interrupted"), (MemoryError, 1, "out of memory")],
+)
+def test_a_command_that_is_cut_short_says_why(capsys, monkeypatch, error, status, message):
+    def run(arguments):
+        raise error
+
+    monkeypatch.setattr(info, "run", run)
+    assert main(["info"]) == status
+    assert message in capsys.readouterr().err
+
+
+def test_ctrl_c_while_torch_loads_shows_no_traceback():
+    code = """
+        import signal, sys, _torch_mlu_cross_command
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.addaudithook(
+            lambda event, about: event == "import" and about[0] == "torch"
+            and signal.raise_signal(signal.SIGINT)
+        )
+        _torch_mlu_cross_command.main()
+    """
+    assert run_code(code, status=-signal.SIGINT).stderr == ""
+
+
+def test_a_closed_pipe_ends_a_command_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(
+        [sys.executable, "-m", "torch_mlu_cross", "info"],
+        stdout=writer,
+        stderr=subprocess.PIPE,
+        env={**os.environ, "PYTHONUNBUFFERED": ""},
+    )
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")

@@ -132,6 +132,8 @@ def test_missing_vertices_are_chained_through_gaps_and_reversed_edges(read, tmp_
         (TRIANGLE + "VERTEX_SE2 3 0 0 0 0", ":7: VERTEX_SE2 has 5 fields where 4"),
         (TRIANGLE.replace("1.1", "nan"), ":5: EDGE_SE2 has a NaN"),
         (TRIANGLE.replace("0.9 -2", "1e999 -2"), ":3: VERTEX_SE2 has a NaN or an infinite"),
+        (SPACE.replace("9 3 1", "9 1.79769e308 1"), r":3: VERTEX_TRACKXYZ .* beyond 1e\+150"),
+        ("1 1 1\n0 0 1e308 0\n" + "1\n" * 12, r":2: .* beyond 1e\+150"),
         (TRIANGLE.replace("1.1", "1,1"), ":5: EDGE_SE2 has '1,1' where a number is due"),
         (TRIANGLE.replace("SE2 2 0 ", "SE2 2.0 0 "), ":6: EDGE_SE2 has '2.0' where an integer id"),
         (TRIANGLE.replace(" ", ","), ":1: unknown record .* separated by spaces"),

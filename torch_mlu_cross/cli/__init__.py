@@ -26,17 +26,30 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         status = _COMMANDS[arguments.command].run(arguments)
-        sys.stdout.flush()
+        _flush_output()
+        return status
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        # Python flushes stdout once more as it exits, and would complain again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (BackendError, CacheError, GraphError, MissingExtraError, OSError) as error:
-        about_a_file = isinstance(error, OSError) and error.filename
-        cause = f"{error.filename}: {error.strerror}" if about_a_file else error  # type: ignore[union-attr]
-        print(f"torch-mlu-cross: {cause}", file=sys.stderr)
+    except (BackendError, CacheError, GraphError, MemoryError, MissingExtraError, OSError) as error:
+        print(f"torch-mlu-cross: {_cause(error)}", file=sys.stderr)
         return 1
-    return status
+    finally:
+        try:
+            _flush_output()
+        except OSError:
+            # Python flushes once more as it exits, and would complain again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _flush_output() -> None:
+    # Unlike `sys.stdout.flush()`, this allows for a stdout that was closed from the start.
+    print(end="", flush=True)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return f"out of memory. {error}".strip() if isinstance(error, MemoryError) else str(error)

@@ -2,10 +2,8 @@
 
 import argparse
 import contextlib
-import errno
 import json
 import math
-import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,6 +11,7 @@ from pathlib import Path
 from .. import _extras, factor
 from ..factor import drawing
 from ..factor.errors import listed
+from ..factor.formats import files
 
 _NOT_CONVERGED = 3
 
@@ -64,9 +63,7 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
     others = [path for path in (arguments.plot, arguments.tum, arguments.kitti) if path]
     outputs = [*others, *filter(None, [arguments.output])]
     for path in outputs:
-        if Path(path).is_dir() or not Path(path).parent.is_dir():
-            code = errno.EISDIR if Path(path).is_dir() else errno.ENOENT
-            raise OSError(code, os.strerror(code), path)
+        files.require_writable(path)
     for path in others:
         rivals = [Path(other).resolve() for other in (arguments.input, *outputs)]
         if rivals.count(Path(path).resolve()) > 1:
@@ -78,7 +75,7 @@ def _status_line() -> Iterator[Callable[[str], None] | None]:
     def show(text: str) -> None:
         print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
 
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         yield None
         return
     try:

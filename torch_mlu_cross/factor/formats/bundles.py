@@ -16,7 +16,7 @@ from ..factors import camera
 from ..graph import Graph
 from ..pose import Pose
 from ..variables import Values, Variables
-from .files import join
+from .files import MAX_MAGNITUDE, OUT_OF_RANGE, join
 from .records import shown
 
 _FLIP = torch.tensor([1.0, -1.0, -1.0], dtype=torch.float64)
@@ -119,9 +119,7 @@ class _Numbers:
                 raise FileFormatError(f"{path}:{number}: {shown(bad)} is not a number") from None
             ends.append(len(values))
         self.values, self._ends = np.array(values), np.array(ends)
-        self.require(
-            np.isfinite(self.values), np.arange(len(values)), "a NaN or an infinite number"
-        )
+        self.require(abs(self.values) <= MAX_MAGNITUDE, np.arange(len(values)), OUT_OF_RANGE)
 
     def refuse(self, position: int, problem: str) -> NoReturn:
         line = np.searchsorted(self._ends, min(position, len(self.values) - 1), side="right") + 1

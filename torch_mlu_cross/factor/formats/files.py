@@ -1,6 +1,7 @@
 """Text in and out of files."""
 
 import contextlib
+import errno
 import os
 import shutil
 import uuid
@@ -11,6 +12,9 @@ from typing import IO, Any
 from ..errors import FileFormatError
 
 MAX_CHARACTERS = 1 << 30
+# A cost squares these. Larger ones are placeholders such as DBL_MAX, which overflow.
+MAX_MAGNITUDE = 1e150
+OUT_OF_RANGE = f"a NaN or an infinite number, or one beyond {MAX_MAGNITUDE:g}"
 
 
 def read_lines(path: str | os.PathLike[str]) -> list[str]:
@@ -36,17 +40,33 @@ def write_lines(path: str | os.PathLike[str], lines: Iterable[str]) -> None:
         file.writelines(f"{line}\n".encode() for line in lines)
 
 
+def require_writable(path: str | os.PathLike[str]) -> None:
+    """Raise the `OSError` that opening `path` for writing would, without touching it."""
+    target = Path(path).resolve()
+    if target.is_dir():
+        code = errno.EISDIR
+    elif not os.path.exists(path) and not target.parent.is_dir():
+        code = errno.ENOENT
+    elif not os.access(path if os.path.exists(path) else target.parent, os.W_OK):
+        code = errno.EACCES
+    else:
+        return
+    raise OSError(code, os.strerror(code), os.fspath(path))
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[Any]]:
     """A binary file that takes the place of `path` only once it is complete."""
-    if Path(path).exists() and not Path(path).is_file():
-        # A pipe or a device, which must not be replaced, or a folder, which `open` refuses.
-        with open(path, "wb") as file:
-            yield file
-        return
+    # A rename would replace a file that its owner has made read-only.
+    require_writable(path)
     target = Path(path).resolve()
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            # A pipe or a device, which must not be replaced.
+            with open(path, "wb") as file:
+                yield file
+            return
         with open(partial, "xb") as file:
             yield file
             file.flush()

@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from ..errors import FileFormatError
+from .files import MAX_MAGNITUDE, OUT_OF_RANGE
 
 
 class Record(NamedTuple):
@@ -94,7 +95,7 @@ def parse(lines: list[str], path: str) -> list[Rows]:
         except ValueError:
             rows.refuse(-1, _wrong_field(fields[1:], id_count))
     for rows in by_tag.values():
-        rows.require(np.isfinite(rows.numbers).all(1), "has a NaN or an infinite number")
+        rows.require((abs(rows.numbers) <= MAX_MAGNITUDE).all(1), f"has {OUT_OF_RANGE}")
         if min(rows.flat_ids) not in _IDS or max(rows.flat_ids) not in _IDS:
             fits = np.array([one in _IDS for one in rows.flat_ids]).reshape(len(rows.lines), -1)
             rows.require(fits.all(1), "has an id that does not fit in 64 bits")
