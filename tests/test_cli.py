@@ -65,14 +65,15 @@ def test_ctrl_c_while_torch_loads_shows_no_traceback():
     assert run_code(code, status=-signal.SIGINT).stderr == ""
 
 
-def test_a_closed_pipe_ends_a_command_quietly():
+@pytest.mark.parametrize(("command", "status"), [("info", 141), ("--help", 0)])
+def test_a_closed_pipe_ends_a_command_quietly(command, status):
     reader, writer = os.pipe()
     os.close(reader)
     done = subprocess.run(
-        [sys.executable, "-m", "torch_mlu_cross", "info"],
+        [sys.executable, "-m", "torch_mlu_cross", command],
         stdout=writer,
         stderr=subprocess.PIPE,
         env={**os.environ, "PYTHONUNBUFFERED": ""},
     )
     os.close(writer)
-    assert (done.returncode, done.stderr) == (141, b"")
+    assert (done.returncode, done.stderr) == (status, b"")

@@ -104,3 +104,10 @@ def test_qr_keeps_what_the_normal_equations_lose():
     for result in (graph.optimize(elimination="qr"), graph.optimize()):
         assert result.converged and result[v].flatten().tolist() == pytest.approx([0, 1], abs=1e-6)
     assert "by QR" in result.notes[0]
+
+
+def test_qr_of_a_system_without_rows_names_the_loose_variable():
+    graph = factor.Graph()
+    graph.add_vectors(1, dim=2)
+    with pytest.raises(factor.UnderconstrainedError, match="vector 0"):
+        graph.optimize(elimination="qr")

@@ -122,7 +122,7 @@ def test_a_damaged_entry_is_a_miss_and_is_mended(damage):
     )
 
 
-@pytest.mark.parametrize("keep", [0, 5000])
+@pytest.mark.parametrize("keep", [100, 5000])
 def test_a_damaged_file_is_a_warning_until_it_is_cleared(keep):
     node = square(Dim("x", range(50)))
     node.run()
@@ -142,6 +142,14 @@ def test_a_file_that_is_not_ours_to_read_is_left_alone(pragma, message):
     with pytest.raises(CacheError, match=message):
         square(1).run()
     assert main(["cache", "clear"]) == 1 and sql("SELECT count(*) FROM cells") == [(1,)]
+
+
+@pytest.mark.parametrize("content", [b"", b"my notes\n" * 100])
+@pytest.mark.parametrize("action", ["show", "clear"])
+def test_the_command_leaves_a_file_that_only_has_our_name(content, action):
+    FILE.parent.mkdir()
+    FILE.write_bytes(content)
+    assert main(["cache", action]) == 1 and FILE.read_bytes() == content
 
 
 def test_a_cache_that_has_lost_a_table_is_damaged_and_can_be_cleared():

@@ -23,8 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
-    arguments = parser.parse_args(argv)
     try:
+        arguments = parser.parse_args(argv)
         status = _COMMANDS[arguments.command].run(arguments)
         _flush_output()
         return status

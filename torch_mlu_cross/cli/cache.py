@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
             "--older-than, --max-size and --function go with prune, which needs one of them"
         )
     path = Path(arguments.folder).expanduser() / store.FILE_NAME
-    if not path.is_file():
+    if not path.is_file() or not path.stat().st_size:
         raise CacheError(f"there is no cache in {arguments.folder}")
     try:
         with contextlib.closing(store.Store(arguments.folder)) as cache:
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
                 print(f"deleted {count:,} cells")
             _show(cache)
     except store.DamagedError:
-        if arguments.action != "clear":
+        if arguments.action != "clear" or not store.bears_our_mark(path):
             raise
         for ending in ("", "-wal", "-shm"):
             Path(f"{path}{ending}").unlink(missing_ok=True)

@@ -1,7 +1,6 @@
 """`Graph`: variables and the factors that join them."""
 
 import copy
-import operator
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,7 @@ from .model import Factors, kind_of
 from .pose import Pose
 from .result import LinearSystem, Result
 from .tensors import as_float_tensor
-from .variables import Kind, State, Table, Values, Variables
+from .variables import Kind, State, Table, Values, Variables, new_ids
 
 if TYPE_CHECKING:
     from .problem import Problem
@@ -258,13 +257,13 @@ class Graph:
             self._format().rows(guess, shape, 1, f"the guess for {name}")
         count = shape[0] if shape else 1
         taken = self._ids.setdefault(name, set())
-        new_ids = _new_ids(ids, count, taken, name)
+        ids = new_ids(ids, count, taken, name)
         if isinstance(guess, Pose):
             self._observe(guess)
-        taken.update(new_ids)
+        taken.update(ids)
         table = self._tables.setdefault(kind, Table(kind))
         index = np.arange(len(table.ids), len(table.ids) + count).reshape(shape)
-        table.ids += new_ids
+        table.ids += ids
         table.names += [name] * count
         table.guesses.append((shape, None if isinstance(guess, int) else guess))
         self._structure = None
@@ -315,7 +314,7 @@ class Graph:
     def _state(self, values: Values | None) -> State:
         """The guess, with `values` in its place for all but the variables that were added later."""
         form = self._format()
-        state = {kind: _guess_of(table, form) for kind, table in self._tables.items()}
+        state = {kind: group.guess_of(table, form) for kind, table in self._tables.items()}
         if values is None:
             return state
         if not isinstance(values, Values):
@@ -361,32 +360,3 @@ class Graph:
         structure = self._structure[1]
         held = np.zeros((form.graphs, structure.columns.starts[-1]), bool)
         return Problem(form, groups, structure, held, stopwatch)
-
-
-def _new_ids(ids: Any, count: int, taken: set[int], name: str) -> list[int]:
-    if ids is None:
-        following = range(len(taken), len(taken) + count)
-        first = len(taken) if taken.isdisjoint(following) else max(taken) + 1
-        return list(range(first, first + count))
-    try:
-        listed = ids.tolist() if hasattr(ids, "tolist") else ids
-        new = list(map(operator.index, [listed] if isinstance(listed, int) else listed))
-    except TypeError:
-        raise GraphError(f"the ids of each {name} must be integers") from None
-    if len(new) != count:
-        raise GraphError(f"{len(new)} ids were given for {count} variables")
-    if len(set(new)) != count or not taken.isdisjoint(new):
-        seen = set(taken)
-        repeated = next(one for one in new if one in seen or seen.add(one))  # type: ignore[func-returns-value]
-        raise GraphError(f"there is already a {name} {repeated}")
-    return new
-
-
-def _guess_of(table: Table, form: group.Format) -> Tensor:
-    zero = torch.zeros(table.kind.size, dtype=form.dtype, device=form.device)
-    parts = [form.rows(zero if x is None else x, shape, 1, "a guess") for shape, x in table.guesses]
-    guess = group.components_first(parts)
-    if not guess.sum().isfinite() and not guess.isfinite().all():
-        index = int((~guess.isfinite()).flatten(0, 1).any(0).nonzero()[0])
-        raise GraphError(f"the guess for {table.label(index)} is not finite")
-    return guess

@@ -13,7 +13,7 @@ from .errors import GraphError
 from .losses import Loss
 from .model import Factors, Model
 from .pose import Pose
-from .variables import Kind, State
+from .variables import Kind, State, Table
 
 
 class Format(NamedTuple):
@@ -236,3 +236,14 @@ def _join(members: list[tuple[int, Factors, list[Tensor]]]) -> Group:
         first._hard,
         np.concatenate([factors._trusted.ravel() for factors in added]),
     )
+
+
+def guess_of(table: Table, form: Format) -> Tensor:
+    """The guesses for one kind of variable, of shape (size, graphs, variables)."""
+    zero = torch.zeros(table.kind.size, dtype=form.dtype, device=form.device)
+    parts = [form.rows(zero if x is None else x, shape, 1, "a guess") for shape, x in table.guesses]
+    guess = components_first(parts)
+    if not guess.sum().isfinite() and not guess.isfinite().all():
+        index = int((~guess.isfinite()).flatten(0, 1).any(0).nonzero()[0])
+        raise GraphError(f"the guess for {table.label(index)} is not finite")
+    return guess

@@ -1,5 +1,6 @@
 """Variables: their kinds, the handles that name them, and values for them."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -141,3 +142,23 @@ class Values:
         if not known or index.max(initial=-1) >= self._state[kind].shape[-1]:
             raise GraphError("these variables belong to another graph, or were added later")
         return kind, index
+
+
+def new_ids(ids: Any, count: int, taken: set[int], name: str) -> list[int]:
+    """`ids` as a checked list or, if they are None, the next free ones."""
+    if ids is None:
+        following = range(len(taken), len(taken) + count)
+        first = len(taken) if taken.isdisjoint(following) else max(taken) + 1
+        return list(range(first, first + count))
+    try:
+        listed = ids.tolist() if hasattr(ids, "tolist") else ids
+        new = list(map(operator.index, [listed] if isinstance(listed, int) else listed))
+    except TypeError:
+        raise GraphError(f"the ids of each {name} must be integers") from None
+    if len(new) != count:
+        raise GraphError(f"{len(new)} ids were given for {count} variables")
+    if len(set(new)) != count or not taken.isdisjoint(new):
+        seen = set(taken)
+        repeated = next(one for one in new if one in seen or seen.add(one))  # type: ignore[func-returns-value]
+        raise GraphError(f"there is already a {name} {repeated}")
+    return new

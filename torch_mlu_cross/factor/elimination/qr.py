@@ -70,7 +70,7 @@ def _factorize(
     col_ind, num_nz, heights, widths, _ = pattern
     front_starts, order, first_run, first_value, first_residual = by_front
     column_starts, row_starts, panel_starts, rows, node_of = layout
-    columns, tallest_row = np.full(longest_row, 0), heights.max()
+    columns, tallest_row = np.full(longest_row, 0), heights.max() if len(heights) else 0
     for graph in range(len(data[0])):
         values, right, damping = data[0][graph], data[1][graph], data[2][graph]
         factor, projected = data[3][graph], data[4][graph]

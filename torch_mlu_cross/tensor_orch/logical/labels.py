@@ -90,6 +90,30 @@ class Labels:
         return found
 
 
+class Labelled:
+    """Cells along named dimensions."""
+
+    _axes: dict[str, Labels]
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        """The names of the dimensions, in the order in which the arguments brought them."""
+        return tuple(self._axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of labels on each dimension."""
+        return tuple(map(len, self._axes.values()))
+
+    @property
+    def coords(self) -> dict[str, list[Any]]:
+        """The labels of each dimension, by name."""
+        return {name: list(axis.values) for name, axis in self._axes.items()}
+
+    def _sizes(self) -> str:
+        return ", ".join(f"{name}: {len(axis)}" for name, axis in self._axes.items())
+
+
 def is_label(value: Any) -> bool:
     return (
         all(map(is_label, value)) if isinstance(value, tuple) else isinstance(value, _LABEL_TYPES)

@@ -12,10 +12,10 @@ from ... import _extras
 from ..errors import CellError, SweepError
 from ..physical import stacking
 from . import labels
-from .labels import Labels
+from .labels import Labelled, Labels
 
 
-class Result:
+class Result(Labelled):
     """A value for each combination of labels.
 
     Args:
@@ -38,21 +38,6 @@ class Result:
         result = cls({name: axis.values for name, axis in axes.items()}, cells)
         result._axes = axes
         return result
-
-    @property
-    def dims(self) -> tuple[str, ...]:
-        """The names of the leading axes."""
-        return tuple(self._axes)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The number of labels on each of them."""
-        return tuple(map(len, self._axes.values()))
-
-    @property
-    def coords(self) -> dict[str, list[Any]]:
-        """The labels of each dimension, by name."""
-        return {name: list(axis.values) for name, axis in self._axes.items()}
 
     @functools.cached_property
     def tensor(self) -> Tensor:
@@ -98,9 +83,8 @@ class Result:
         return pandas.DataFrame([{k: _to_numpy(v) for k, v in row.items()} for row in rows], index)
 
     def __repr__(self) -> str:
-        sizes = ", ".join(f"{name}: {len(axis)}" for name, axis in self._axes.items())
         failed = f", {len(self.failures)} failed" if self.failures else ""
-        return f"<Result ({sizes}): {self.hits} hits, {self.computed} computed{failed}>"
+        return f"<Result ({self._sizes()}): {self.hits} hits, {self.computed} computed{failed}>"
 
     def _values(self) -> list[Any]:
         values = self._cells.ravel().tolist()

@@ -10,14 +10,14 @@ from ..physical.engine import Engine
 from ..physical.node import Call, Lazy, Node, in_order
 from . import expansion, labels, scripts
 from .dim import Dim
-from .labels import MAX_CELLS, Labels
+from .labels import MAX_CELLS, Labelled, Labels
 from .result import Result
 
 if TYPE_CHECKING:
     from .definition import Function
 
 
-class TensorNode(Lazy):
+class TensorNode(Labelled, Lazy):
     """What calling a `define`d function gives. Nothing has run yet. With no dimensions it is one cell.
 
     Attributes:
@@ -37,21 +37,6 @@ class TensorNode(Lazy):
         self._reduced: dict[str, Labels] = {}
         if function is not None:
             self._align(function)
-
-    @property
-    def dims(self) -> tuple[str, ...]:
-        """The names, in the order in which the arguments bring them."""
-        return tuple(self._axes)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The number of labels on each dimension."""
-        return tuple(map(len, self._axes.values()))
-
-    @property
-    def coords(self) -> dict[str, list[Any]]:
-        """The labels of each dimension."""
-        return {name: list(axis.values) for name, axis in self._axes.items()}
 
     @property
     def script(self) -> str:
@@ -87,8 +72,7 @@ class TensorNode(Lazy):
             return self._run_on(engine)
 
     def __repr__(self) -> str:
-        sizes = ", ".join(f"{name}: {len(axis)}" for name, axis in self._axes.items())
-        return f"<TensorNode {self.function._name if self.function else 'selection'} ({sizes})>"
+        return f"<TensorNode {self.function._name if self.function else 'selection'} ({self._sizes()})>"
 
     def __bool__(self) -> bool:
         raise SweepError(

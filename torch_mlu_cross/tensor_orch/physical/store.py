@@ -203,8 +203,18 @@ class Store:
         return CacheError(f"the cache {self.path} cannot be used: {text}")
 
     def _damaged(self, error: Exception) -> DamagedError:
-        remedy = f"`torch-mlu-cross cache clear {self.path.parent}` resets it"
+        remedy = (
+            f"`torch-mlu-cross cache clear {self.path.parent}` resets it"
+            if bears_our_mark(self.path)
+            else "nothing shows that it ever was a cache, so move or delete it yourself"
+        )
         return DamagedError(f"the cache {self.path} is damaged ({error}); {remedy}")
+
+
+def bears_our_mark(path: Path) -> bool:
+    """Whether the header has our application id. It reads a file that SQLite has given up on."""
+    with path.open("rb") as file:
+        return file.read(72)[68:] == _APPLICATION_ID.to_bytes(4, "big")
 
 
 @contextlib.contextmanager
