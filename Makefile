@@ -4,20 +4,33 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint
+.PHONY: demo test lint wheel
 
 demo: $(INSTALLED)
 	$(BIN)/torch-mlu-cross info
 	$(BIN)/torch-mlu-cross bench --quick
-	$(BIN)/python examples/mesh_normals.py
+	$(BIN)/python examples/pose_graph.py
+	$(BIN)/torch-mlu-cross solve out/sphere.g2o --plot out/sphere.png
+	$(BIN)/python examples/sweep.py
+	$(BIN)/python examples/sweep.py
 
+# OpenMP's idle threads spin by default, and would take the cores from the other test process.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Builds dist/, and tries the wheel in a new environment that has none of the extras.
+wheel: $(INSTALLED)
+	rm -rf dist
+	$(BIN)/python -m build --quiet
+	bare=$$(mktemp -d) && trap 'rm -rf "$$bare"' EXIT \
+	&& $(BIN)/python -m venv "$$bare" \
+	&& "$$bare/bin/python" -m pip install --quiet --no-compile "$(TORCH)" dist/*.whl \
+	&& "$$bare/bin/python" tests/installed.py
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -2,6 +2,8 @@ import re
 
 import pytest
 
+from torch_mlu_cross import factor
+
 from .support import run_python, shared_file
 
 
@@ -57,3 +59,17 @@ def test_a_sweep_with_one_more_level_computes_only_that_level(tmp_path):
 
     assert "0 cells from the cache, 36 computed" in run()
     assert "6 cells from the cache, 12 computed" in run("solve.noise.dim=[1e-2, 3e-2, 1e-1, 2e-1]")
+
+
+def test_edge_weights(tmp_path):
+    printed = run_example("edge_weights", 12, tmp_path)
+    equal, learnt, true = numbers(r"weights (\S+) m, learnt (\S+) m, true (\S+) m", printed)
+    assert "0 cells from the cache" in printed and true < learnt < equal / 2
+
+
+def test_the_demos_graph_solves_to_its_noise_floor(tmp_path):
+    run_python("examples/pose_graph.py", "--size", 20, "--output", tmp_path / "sphere.g2o")
+    result = factor.read(tmp_path / "sphere.g2o").optimize()
+    # Each of the 380 loop closures leaves 6 degrees of freedom, and each of those costs a half.
+    assert result.converged and result.cost == pytest.approx(380 * 3, rel=0.1)
+    assert result.initial_cost > 100 * result.cost
