@@ -7,7 +7,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numba.core.caching import FunctionCache, NullCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, NullCache
+
+
+class _Places(CompileResultCacheImpl):
+    # The package's own folder comes last. pip leaves cached files there when it uninstalls, and
+    # what is left then imports as an empty package that hides an editable install.
+    _locator_classes = sorted(
+        CompileResultCacheImpl._locator_classes, key=lambda place: "InTree" in place.__name__
+    )
+
+
+class _Disk(FunctionCache):
+    _impl_class = _Places
 
 
 class _Cache(NullCache):
@@ -15,10 +27,10 @@ class _Cache(NullCache):
 
     def __init__(self, function: Any, on_miss: Callable[[], None]) -> None:
         self._on_miss, self._disk = on_miss, None
-        # Numba tries NUMBA_CACHE_DIR, the package's folder and the user's cache folder. If all are
+        # This tries NUMBA_CACHE_DIR, the user's cache folder and the package's folder. If all are
         # read-only, as in a locked container, each process compiles for itself.
         with contextlib.suppress(RuntimeError):
-            self._disk = FunctionCache(function)
+            self._disk = _Disk(function)
             # Numba watches the function's own file, but its neighbours are compiled into it too.
             index = self._disk._cache_file
             folder = Path(function.__code__.co_filename).parent

@@ -1,9 +1,11 @@
 """What can be checked of the device code on a machine that has none."""
 
+import importlib.metadata
 import importlib.util
 import itertools
 import re
 
+import numpy
 import pytest
 import torch
 
@@ -32,7 +34,22 @@ def passed(*arguments, env=None):
 
 @needs_triton
 def test_the_back_end_in_the_interpreter():
+    if importlib.metadata.version("triton").startswith("3.1.") and numpy.__version__ >= "2":
+        info = run_python("-m", "torch_mlu_cross", "info", env={"TRITON_INTERPRET": "1"})
+        assert "gives wrong results with NumPy" in info.stdout
+        pytest.skip("this Triton's interpreter needs NumPy 1")
     assert passed("tests/gpu/test_triton.py", env={"TRITON_INTERPRET": "1"}) > 35
+
+
+@needs_triton
+def test_an_interpreter_that_stores_nothing_is_refused():
+    code = """
+        import torch_mlu_cross
+        from torch_mlu_cross.backends import triton
+        triton._launch = lambda *arguments: None
+        torch_mlu_cross.use_backend("triton").__enter__()
+    """
+    assert "wrong results" in run_code(code, env={"TRITON_INTERPRET": "1"}, status=1).stderr
 
 
 @needs_python_device
@@ -76,7 +93,9 @@ def test_triton_is_not_imported_until_it_is_named():
     run_code("""
         import sys, torch, torch_mlu_cross
         torch.ops.mlu.cross(torch.ones(3), torch.ones(3))
-        assert "triton" not in sys.modules
+        # An old torch imports Dynamo for the first call, and Dynamo imports Triton.
+        assert "triton" not in sys.modules or torch.__version__ < (2, 13)
+        assert "torch_mlu_cross.backends.triton_kernels" not in sys.modules
     """)
 
 

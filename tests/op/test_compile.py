@@ -112,6 +112,7 @@ def test_a_recorded_call_with_out_checks_the_tensors_that_it_is_replayed_on():
             replay(*bad)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
 def test_jit_trace_with_out():
     traced = torch.jit.trace(into, tuple(torch.randn(4, 3) for _ in range(3)))

@@ -117,16 +117,24 @@ def test_a_second_process_loads_the_kernel_from_disk(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the user's cache folder is set as on Linux")
-@pytest.mark.parametrize("home_is_writable", [True, False])
-def test_a_read_only_install(tmp_path, home_is_writable):
+@pytest.mark.parametrize(
+    ("writable", "used"),
+    [
+        ({"home", "torch_mlu_cross"}, {"home"}),
+        ({"torch_mlu_cross"}, {"torch_mlu_cross"}),
+        (set(), set()),
+    ],
+)
+def test_kernels_are_cached_in_the_package_only_as_a_last_resort(tmp_path, writable, used):
     package = tmp_path / "torch_mlu_cross"
     shutil.copytree(ROOT / "torch_mlu_cross", package, ignore=shutil.ignore_patterns("__pycache__"))
     # Permissions do not stop root, but a file in a folder's place does.
-    for module in list(package.rglob("__init__.py")):
-        (module.parent / "__pycache__").touch()
+    if package.name not in writable:
+        for module in list(package.rglob("__init__.py")):
+            (module.parent / "__pycache__").touch()
     home = tmp_path / "home"
-    home.mkdir() if home_is_writable else home.touch()
+    home.mkdir() if home.name in writable else home.touch()
     env = {"HOME": str(home), "XDG_CACHE_HOME": str(home / "cache"), "NUMBA_CACHE_DIR": ""}
     where = run_code(ONE_PRODUCT + "    print(torch_mlu_cross.__file__)", env=env, cwd=tmp_path)
     assert where.stdout.startswith(str(package))
-    assert any(tmp_path.rglob("*.nbc")) == home_is_writable
+    assert {path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("*.nbc")} == used

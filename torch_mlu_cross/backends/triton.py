@@ -24,6 +24,11 @@ def status() -> tuple[bool, str]:
     if isinstance(kernels, str):
         return False, kernels
     if kernels.INTERPRETED:
+        if not _interpreter_works():
+            return False, (
+                f"the interpreter of Triton {kernels.VERSION} gives wrong results with NumPy "
+                f"{np.__version__}; use Triton 3.2 or later"
+            )
         return True, f"Triton {kernels.VERSION}, in its interpreter"
     if torch.cuda.is_available() or vendor.card_count():
         return True, f"Triton {kernels.VERSION}, untested on real devices"
@@ -85,6 +90,15 @@ def _launch(a: Tensor, b: Tensor, out: Tensor, dim: int) -> None:
         WIDE=reach >= _NARROW,
         **_OPTIONS,
     )
+
+
+@functools.cache
+def _interpreter_works() -> bool:
+    """That of Triton 3.1 stores nothing under NumPy 2, and raises no error."""
+    x, y, z = torch.eye(3, device="cpu")
+    out = torch.zeros_like(z)
+    _launch(x, y, out, 0)
+    return out.equal(z)
 
 
 @functools.cache

@@ -74,7 +74,8 @@ class Arm:
     ) -> tuple[Tensor, Tensor | None]:
         """Points along the links, (3, points, ...), and their Jacobian, (3, points, joints, ...)."""
         origins, axes = self._frames(angles)
-        counts = [max(1, math.ceil(length / spacing)) for length in self.links.norm(dim=1).tolist()]
+        # One by one, as `tolist` fails under the `torch.func` of torch 2.5.
+        counts = [max(1, math.ceil(length.item() / spacing)) for length in self.links.norm(dim=1)]
         links = [link for link, count in enumerate(counts) for _ in range(count)]
         shares = [(k + 1) / count for count in counts for k in range(count)]
         trailing, link = [1] * (angles.dim() - 1), torch.tensor(links, device=angles.device)
