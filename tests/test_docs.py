@@ -17,7 +17,10 @@ from .support import ROOT
     ids=lambda page: page.name,
 )
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    text = page.read_text("utf-8")
+    if "from gtsam import" in text:
+        pytest.importorskip("gtsam")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__docs__"}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(compile(block, str(page), "exec"), names)

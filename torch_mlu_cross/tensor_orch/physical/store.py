@@ -43,7 +43,7 @@ class Store:
         with self._explained():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._database = sqlite3.connect(
-                self.path, _WAIT_SECONDS, 0, None, check_same_thread=False
+                self.path, timeout=_WAIT_SECONDS, isolation_level=None, check_same_thread=False
             )
             try:
                 self._prepare()
