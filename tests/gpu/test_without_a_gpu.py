@@ -32,9 +32,13 @@ def passed(*arguments, env=None):
     return int(re.search(r"(\d+) passed", printed)[1])
 
 
+def interpreter_is_broken():
+    return importlib.metadata.version("triton").startswith("3.1.") and numpy.__version__ >= "2"
+
+
 @needs_triton
 def test_the_back_end_in_the_interpreter():
-    if importlib.metadata.version("triton").startswith("3.1.") and numpy.__version__ >= "2":
+    if interpreter_is_broken():
         info = run_python("-m", "torch_mlu_cross", "info", env={"TRITON_INTERPRET": "1"})
         assert "gives wrong results with NumPy" in info.stdout
         pytest.skip("this Triton's interpreter needs NumPy 1")
@@ -50,6 +54,20 @@ def test_an_interpreter_that_stores_nothing_is_refused():
         torch_mlu_cross.use_backend("triton").__enter__()
     """
     assert "wrong results" in run_code(code, env={"TRITON_INTERPRET": "1"}, status=1).stderr
+
+
+@needs_triton
+def test_the_interpreter_can_first_be_named_inside_a_transform():
+    if interpreter_is_broken():
+        pytest.skip("this Triton's interpreter needs NumPy 1")
+    code = """
+        import torch, torch_mlu_cross
+        def total(a):
+            with torch_mlu_cross.use_backend("triton"):
+                return torch.ops.mlu.cross(a, torch.tensor([1.0, 2, 3]), 0).sum()
+        print(torch.func.grad(total)(torch.ones(3)).tolist())
+    """
+    assert run_code(code, env={"TRITON_INTERPRET": "1"}).stdout.strip() == "[-1.0, 2.0, -1.0]"
 
 
 @needs_python_device

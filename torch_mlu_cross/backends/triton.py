@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 import numpy as np
@@ -95,10 +96,16 @@ def _launch(a: Tensor, b: Tensor, out: Tensor, dim: int) -> None:
 @functools.cache
 def _interpreter_works() -> bool:
     """That of Triton 3.1 stores nothing under NumPy 2, and raises no error."""
-    x, y, z = torch.eye(3, device="cpu")
-    out = torch.zeros_like(z)
-    _launch(x, y, out, 0)
-    return out.equal(z)
+
+    def probe() -> bool:
+        x, y, z = torch.eye(3, device="cpu")
+        out = torch.zeros_like(z)
+        _launch(x, y, out, 0)
+        return out.equal(z)
+
+    # The caller may be inside a `torch.func` transform, where new tensors have no storage.
+    with ThreadPoolExecutor(1) as plain_thread:
+        return plain_thread.submit(probe).result()
 
 
 @functools.cache
