@@ -111,3 +111,11 @@ def test_qr_of_a_system_without_rows_names_the_loose_variable():
     graph.add_vectors(1, dim=2)
     with pytest.raises(factor.UnderconstrainedError, match="vector 0"):
         graph.optimize(elimination="qr")
+
+
+def test_qr_of_a_system_without_rows_keeps_a_fixed_variable():
+    graph = factor.Graph()
+    v = graph.add_vectors([[1.0, 2.0]])
+    graph.fix(v)
+    result = graph.optimize(elimination="qr")
+    assert result.converged and result[v].tolist() == [[1.0, 2.0]]
