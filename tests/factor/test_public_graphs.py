@@ -1,4 +1,4 @@
-"""Public data sets, where they are at hand, and the `solve` command."""
+"""Public data sets, where they are at hand."""
 
 import json
 import random

@@ -42,12 +42,12 @@ def write_lines(path: str | os.PathLike[str], lines: Iterable[str]) -> None:
 
 def require_writable(path: str | os.PathLike[str]) -> None:
     """Raise the `OSError` that opening `path` for writing would, without touching it."""
-    target = Path(path).resolve()
+    target, exists = Path(path).resolve(), os.path.exists(path)
     if target.is_dir():
         code = errno.EISDIR
-    elif not os.path.exists(path) and not target.parent.is_dir():
+    elif not exists and not target.parent.is_dir():
         code = errno.ENOENT
-    elif not os.access(path if os.path.exists(path) else target.parent, os.W_OK):
+    elif not os.access(path if exists else target.parent, os.W_OK):
         code = errno.EACCES
     else:
         return
