@@ -1,12 +1,16 @@
 """The order in which variables are eliminated, chosen to keep the factor sparse."""
 
 import numpy as np
-import pymetis
 import scipy.sparse
 import scipy.sparse.linalg
 
 from ..block_rows import Pattern
 from . import tree
+
+try:
+    import pymetis
+except ImportError:  # It has no wheel for some platforms. Minimum degree alone then orders.
+    pymetis = None
 
 # Dissection takes about as long for each edge as this many flops of factorisation, so it is
 # tried only where it can pay.
@@ -37,7 +41,7 @@ def fill_reducing(
 
     order = _minimum_degree(graph)
     flops = _flops(graph, order, widths[rest])
-    if flops > _FLOPS_PER_EDGE * graph.nnz / 2:
+    if pymetis and flops > _FLOPS_PER_EDGE * graph.nnz / 2:
         other = _nested_dissection(graph)
         if _flops(graph, other, widths[rest]) < flops:
             order = other
