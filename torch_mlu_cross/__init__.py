@@ -1,5 +1,6 @@
 """An exact, differentiable cross product. Importing this registers `torch.ops.mlu.cross`."""
 
+from . import _sources  # noqa: F401 (notes the time of the import)
 from .acceleration import accelerate
 from .backends import BackendError, use_backend
 from .functional import cross

@@ -2,51 +2,58 @@
 
 import contextlib
 import functools
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from numba.core.caching import CompileResultCacheImpl, FunctionCache, NullCache
+import llvmlite
+import numba
+
+from . import _numba_internals, _sources
 
 
-class _Places(CompileResultCacheImpl):
-    # The package's own folder comes last. pip leaves cached files there when it uninstalls, and
-    # what is left then imports as an empty package that hides an editable install.
-    _locator_classes = sorted(
-        CompileResultCacheImpl._locator_classes, key=lambda place: "InTree" in place.__name__
-    )
+class _Labelled:
+    """Numba's store of compiled code, with each entry saying what it was compiled from.
+
+    Numba writes its index before the entry, and reuses the entries' file names. So after a full
+    disk, or a race between two processes, a fresh index can point at other code.
+    """
+
+    def __init__(self, store: Any, source: bytes) -> None:
+        self._store, self._origin = store, (source, numba.__version__, llvmlite.__version__)
+
+    def load(self, key: Any) -> Any:
+        try:
+            entry = self._store.load(key)
+        except Exception:  # Unpickling a damaged file can raise anything.
+            self._store.flush()
+            return None
+        return entry[1] if entry and entry[0] == (self._origin, key) else None
+
+    def save(self, key: Any, data: Any) -> None:
+        self._store.save(key, ((self._origin, key), data))
 
 
-class _Disk(FunctionCache):
-    _impl_class = _Places
-
-
-class _Cache(NullCache):
+class _Cache:
     """Numba's cache, for which a damaged entry is a miss and a full disk is no error."""
 
+    cache_path = None
+
     def __init__(self, function: Any, on_miss: Callable[[], None]) -> None:
-        self._on_miss, self._disk = on_miss, None
-        # This tries NUMBA_CACHE_DIR, the user's cache folder and the package's folder. If all are
-        # read-only, as in a locked container, each process compiles for itself.
-        with contextlib.suppress(RuntimeError):
-            self._disk = _Disk(function)
-            # Numba watches the function's own file, but its neighbours are compiled into it too.
-            index = self._disk._cache_file
-            folder = Path(function.__code__.co_filename).parent
-            index._source_stamp = (index._source_stamp, _checksum(folder))
+        self._function, self._on_miss = function, on_miss
+
+    @functools.cached_property
+    def _disk(self) -> Any:
+        source = _sources.digest(self._function)
+        return source and _numba_internals.disk_cache(
+            self._function, lambda store: _Labelled(store, source)
+        )
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
-        compiled = None
-        if self._disk:
-            try:
-                compiled = self._disk.load_overload(signature, target_context)
-            except Exception:  # Unpickling a damaged file can raise anything.
-                with contextlib.suppress(OSError):
-                    self._disk.flush()
-        if compiled is None:
-            self._on_miss()
-        return compiled
+        with contextlib.suppress(Exception):
+            if self._disk and (compiled := self._disk.load_overload(signature, target_context)):
+                return compiled
+        self._on_miss()
+        return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if self._disk:
@@ -57,10 +64,11 @@ class _Cache(NullCache):
 def enable_cache(
     compilable: Any, function: Any, on_miss: Callable[[], None] = lambda: None
 ) -> None:
-    """Cache a Numba dispatcher or `CFunc` of `function` that has not been compiled yet."""
-    compilable._cache = _Cache(function, on_miss)
+    """Cache a Numba dispatcher or C function of `function` that has not been compiled yet."""
+    _numba_internals.set_cache(compilable, _Cache(function, on_miss))
 
 
-@functools.cache
-def _checksum(folder: Path) -> int:
-    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py"))))
+def c_function(function: Any, signature: Any, **options: Any) -> Any:
+    """`numba.cfunc`, through the cache."""
+    prepare = functools.partial(enable_cache, function=function)
+    return _numba_internals.c_function(function, signature, prepare, **options)

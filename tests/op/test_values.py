@@ -6,9 +6,9 @@ from fractions import Fraction
 import pytest
 import torch
 
-from torch_mlu_cross import use_backend
+from torch_mlu_cross import _numba_internals, use_backend
 from torch_mlu_cross.backends import aten
-from torch_mlu_cross.backends.cpu import kernel, rounding
+from torch_mlu_cross.backends.cpu import rounding
 
 from ..support import run_code
 from .samples import FLOATS, OTHERS, any_bits, assert_same_bits, random_call, values
@@ -68,7 +68,7 @@ def test_offsets_past_two_to_the_32_bytes():
 def test_bits_under_each_cpu_capability(capability):
     if capability != "default":
         flag = {"avx2": "+avx2", "avx512": "+avx512f"}[capability]
-        if flag not in kernel.cpu_target.target_context.codegen().magic_tuple()[2].split(","):
+        if flag not in _numba_internals.target_features():
             pytest.skip(f"this processor has no {capability}")
     run_code(
         """

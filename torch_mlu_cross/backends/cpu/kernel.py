@@ -6,10 +6,8 @@ from typing import Any
 
 import numba
 from numba import types
-from numba.core.ccallback import CFunc
-from numba.core.registry import cpu_target
 
-from ... import _jit
+from ... import _jit, _numba_internals
 from . import vector_ir
 from .layout import (
     COMPONENT_STRIDES,
@@ -35,8 +33,7 @@ def converts_float16() -> bool:
     """Whether the target converts float16 in hardware. Numba has no library routine for it."""
     if platform.machine().lower() in ("aarch64", "arm64"):
         return True
-    _, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return "+f16c" in features.split(",")
+    return "+f16c" in _numba_internals.target_features()
 
 
 @functools.cache
@@ -77,10 +74,6 @@ def build(dtype: str, fused: str, block: Block) -> Any:
                 for row in range(0, length, rows):
                     cross_block(whole, (a, b, out), min(row, length - rows), along, across)
 
-    # A cache index for each variant: processes that add to one index at once can mix up its files.
+    # A cache index for each variant: processes that add to one index at once lose entries.
     cross_runs.__qualname__ = f"cross_{whole}"
-    options = {"error_model": "numpy"}
-    compiled = CFunc(cross_runs, (_SIGNATURE.args, types.void), locals={}, options=options)
-    _jit.enable_cache(compiled, cross_runs)
-    compiled.compile()
-    return compiled
+    return _jit.c_function(cross_runs, _SIGNATURE, error_model="numpy")

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ..._numba_internals import cgutils
 from .layout import PACKED, PLANAR, REPEATED, Block
 from .rounding import FIRST, NEITHER
 

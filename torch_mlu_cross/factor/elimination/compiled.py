@@ -13,10 +13,10 @@ import scipy.linalg  # noqa: F401 (loads the BLAS that `threadpoolctl` has to fi
 import threadpoolctl
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
 
 from ... import _jit
+from ..._numba_internals import cgutils
 
 # Signed indices cost a test for wrapping, which keeps LLVM from vectorising a loop.
 unsigned = numba.uint64

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._torch_internals import OP_TYPES
 from . import codec, origins
 from .node import Task
 from .origins import Reach
 
 _ATOMS = (type(None), bool, float, complex, str, bytes, range, type(...), torch.dtype, torch.device)
-_BY_TEXT = (np.dtype, torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_BY_TEXT = (np.dtype, *OP_TYPES)
 # Behind `from random import shuffle` and SciPy's distributions. Their state differs in each process.
 _GLOBAL_GENERATORS = {id(f.__self__) for f in (random.seed, np.random.rand)}  # type: ignore[union-attr]
 

@@ -1,0 +1,71 @@
+"""The one home of Numba's private names.
+
+Without `cgutils` this module does not import, and the error names it. Without any of the others
+code is compiled in each process, or float16 is left to torch.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba.core import cgutils
+
+__all__ = ["c_function", "cgutils", "disk_cache", "set_cache", "target_features"]
+
+# What a missing module, class or attribute raises, or a changed signature.
+_CHANGED = (ImportError, AttributeError, TypeError)
+
+
+def target_features() -> list[str]:
+    """The processor features that Numba compiles for, as in `+f16c`. Empty if unknown."""
+    with contextlib.suppress(*_CHANGED):
+        from numba.core.registry import cpu_target
+
+        return cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    return []
+
+
+def c_function(
+    function: Any, signature: Any, prepare: Callable[[Any], None], **options: Any
+) -> Any:
+    """As `numba.cfunc`, but calls `prepare` on the result before it is compiled."""
+    try:
+        from numba.core.ccallback import CFunc
+
+        compiled = CFunc(function, (signature.args, signature.return_type), {}, options)
+    except _CHANGED:
+        return numba.cfunc(signature, **options)(function)
+    prepare(compiled)
+    compiled.compile()
+    return compiled
+
+
+def disk_cache(function: Any, wrap_store: Callable[[Any], Any]) -> Any:
+    """Numba's disk cache for `function`, or None if there can be none.
+
+    `wrap_store` receives and replaces the object that has `load(key)` and `save(key, data)`.
+    """
+    # A RuntimeError says that no folder can be written, as in a locked container.
+    with contextlib.suppress(RuntimeError, *_CHANGED):
+        from numba.core.caching import CompileResultCacheImpl, FunctionCache
+
+        class Places(CompileResultCacheImpl):
+            # The package's own folder comes last. pip leaves cached files there when it uninstalls,
+            # and what is left then imports as an empty package that hides an editable install.
+            _locator_classes = sorted(
+                CompileResultCacheImpl._locator_classes, key=lambda kind: "InTree" in kind.__name__
+            )
+
+        class Disk(FunctionCache):
+            _impl_class = Places
+
+        disk = Disk(function)
+        disk._cache_file = wrap_store(disk._cache_file)
+        return disk
+    return None
+
+
+def set_cache(compilable: Any, cache: Any) -> None:
+    """Give a dispatcher or C function an object with `load_overload` and `save_overload`."""
+    compilable._cache = cache
