@@ -13,11 +13,11 @@ class GroupSharing:
         self.size = size
 
     def main(
-        self, x: ty.handle, y: ty.handle, z: ty.handle, rows: ty.int32, step: ty.int32
+        self, x: ty.handle, y: ty.handle, z: ty.handle, group: ty.int32, step: ty.int32
     ) -> None:
-        a = tcp.match_buffer(x, [rows, step], dtype=self.dtype)
-        b = tcp.match_buffer(y, [rows, step], dtype=self.dtype)
-        out = tcp.match_buffer(z, [rows, step], dtype=self.dtype)
+        a = tcp.match_buffer(x, [group, 3, step], dtype=self.dtype)
+        b = tcp.match_buffer(y, [group, 3, step], dtype=self.dtype)
+        out = tcp.match_buffer(z, [group, 3, step], dtype=self.dtype)
         tile = tcp.alloc_buffer([self.size], dtype=self.dtype, scope="nram")
         target = tcp.target()
         tasks = target.cluster_num * target.core_num
@@ -27,8 +27,8 @@ class GroupSharing:
         for cluster in tcp.thread_binding(0, target.cluster_num, thread="blockIdx.x"):
             for core in tcp.thread_binding(0, target.core_num, thread="threadIdx.x"):
                 task = cluster * target.core_num + core
-                first = rows // 3 // tasks * task + tcp.min(task, rows // 3 % tasks)
-                end = rows // 3 // tasks * (task + 1) + tcp.min(task + 1, rows // 3 % tasks)
+                first = group // tasks * task + tcp.min(task, group % tasks)
+                end = group // tasks * (task + 1) + tcp.min(task + 1, group % tasks)
                 for i in range((end - first + height - 1) // height):
                     top = first + i * height
                     h = tcp.min(height, end - top)
@@ -37,6 +37,6 @@ class GroupSharing:
                         w = tcp.min(width, step - left)
                         dense = tile[0 : h * w].reshape((h, w))
                         for k in range(3):
-                            tcp.memcpy(dense, b[3 * top + k : 3 * (top + h) : 3, left : left + w])
-                            tcp.memcpy(dense, a[3 * top + k : 3 * (top + h) : 3, left : left + w])
-                            tcp.memcpy(out[3 * top + k : 3 * (top + h) : 3, left : left + w], dense)
+                            tcp.memcpy(dense, b[top : top + h, k, left : left + w])
+                            tcp.memcpy(dense, a[top : top + h, k, left : left + w])
+                            tcp.memcpy(out[top : top + h, k, left : left + w], dense)

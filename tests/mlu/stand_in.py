@@ -34,6 +34,7 @@ def install(card_name="MLU370-S4", bangpy_version="2.1.2", build=TimedKernel):
     python_device.install(card_name)
     _module("torch_mlu", __version__=f"1.0.0+torch{torch.__version__}")
     if bangpy_version:
+        _module("bangpy.common.dtypes", **vars(facade.MODULES["bangpy.common.dtypes"]))
         builder = types.SimpleNamespace(build=build)
         script = _module("bangpy.script", **{**vars(facade.script), "build_module": builder})
         _module("bangpy", **{**vars(facade.bangpy), "script": script}, __version__=bangpy_version)

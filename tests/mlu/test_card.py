@@ -13,7 +13,7 @@ cross = torch.ops.mlu.cross
 pytestmark = [pytest.mark.mlu, pytest.mark.filterwarnings("ignore:the BANGPy kernel copies")]
 
 LAYOUTS = [((100_003, 3), 1), ((3, 1_000_003), 0), ((5, 3, 97, 101), 1), ((0, 3), 1)]
-LAYOUTS += [((5003, 3, step), 1) for step in (2, 3, 8, 9, 17, 49)]
+LAYOUTS += [((5003, 3, step), 1) for step in (2, 3, 8, 9, 17, 49, 701)]
 
 
 @pytest.fixture(autouse=True)

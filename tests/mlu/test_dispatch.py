@@ -6,7 +6,9 @@ import textwrap
 import pytest
 import torch
 
-from torch_mlu_cross.backends import bangpy
+from torch_mlu_cross import bangpy_sim, use_backend
+from torch_mlu_cross.backends import bangpy, vendor
+from torch_mlu_cross.benchmark import on_mlu
 from torch_mlu_cross.cli import main
 
 from ..support import ROOT, run_code, run_python
@@ -92,7 +94,7 @@ def test_the_vendors_cross_takes_over_unless_bangpy_was_named(machine, reason):
 def test_the_checks_for_a_card_pass_on_the_stand_in():
     selection = ["-m", "mlu and not slow", "tests/mlu/test_card.py"]
     printed = run_python("-m", "pytest", "-q", "-p", "tests.mlu.stand_in", *selection).stdout
-    assert "35 passed" in printed and "skipped" not in printed
+    assert "37 passed" in printed and "skipped" not in printed
 
 
 @needs_python_device
@@ -104,6 +106,23 @@ def test_bench_holds_a_card_to_the_vendors_standard():
     # 3 tensors of 8192 x 3 x 4 bytes in the stand-in's microsecond, at 307.2 GB/s.
     assert "| float32 (N, 3) | 0, 0 | 1 | 96.0% | met |" in printed
     assert "| float16 (3, N) | 0, 0 | 1 | 48.0% | MISSED |" in printed
+
+
+@pytest.mark.parametrize(
+    ("name", "cores", "cells"),
+    [
+        ("MLU370-S4", 24, "50.0% | MISSED"),
+        ("MLU370-M8", 32, "153.6 GB/s | peak unknown"),
+        ("MLU370-X4K", 32, "50.0% | MISSED"),
+        ("MLU370-X8", 32, "50.0% | MISSED"),
+    ],
+)
+def test_each_mlu370_gets_the_build_that_the_simulator_runs(monkeypatch, name, cores, cells):
+    monkeypatch.setattr(vendor, "card_name", lambda index: name)
+    with bangpy_sim.card(name[:9].lower()) as launches, use_backend("bangpy-sim"):
+        assert torch.ops.mlu.cross(*torch.eye(3)[:2]).tolist() == [0, 0, 1]
+    assert (launches[0].target, len(launches[0].cores)) == (vendor.model_of(0).tag, cores)
+    assert on_mlu._efficiency_cells(153.6e9) == cells
 
 
 def test_bench_without_a_card_says_why(capsys):

@@ -1,5 +1,6 @@
 """The BANGPy kernel on the simulator."""
 
+import math
 import random
 import sys
 
@@ -19,10 +20,15 @@ from ..support import run_code
 from .cases import DESIGN_CASES, DTYPES, uniform_pair
 
 cross = torch.ops.mlu.cross
-BUFFER_BYTES = {"mlu220-m2": 27392, "mlu270": 27392, "mlu290": 27392, "mlu370-s4": 41984}
-on_every_build = pytest.mark.parametrize(
-    ("target", "dtype"), [(target, dtype) for target in TARGETS for dtype in DTYPES]
-)
+BUFFER_BYTES = {target: 41984 if "370" in target else 27392 for target in TARGETS}
+BUILDS = [(target, dtype) for target in TARGETS for dtype in DTYPES]
+on_every_build = pytest.mark.parametrize(("target", "dtype"), BUILDS)
+
+
+def quick_on(*quick):
+    """Every build, of which all but these are slow."""
+    marked = [pytest.param(*b, marks=() if b in quick else pytest.mark.slow) for b in BUILDS]
+    return pytest.mark.parametrize(("target", "dtype"), marked)
 
 
 @pytest.fixture(autouse=True)
@@ -60,22 +66,33 @@ def test_the_design_cases(target, dtype, shape, dim):
     check(target, dtype, shape, dim)
 
 
-@on_every_build
+@quick_on(
+    ("mlu220-m2", "float16"),
+    ("mlu220-m2", "float32"),
+    ("mlu270", "float32"),
+    ("mlu370-s4", "float16"),
+    ("mlu370-m8", "float32"),
+)
 def test_shapes_around_every_boundary(target, dtype):
     rng = random.Random(f"{target} {dtype}")
     itemsize, cores = np.dtype(dtype).itemsize, core_count(target)
     size, line = BUFFER_BYTES[target] // itemsize, 64 // itemsize
     batch = line * line
     short = size // batch
+    row = (3 * size // line - 2) // line * line
     step = rng.randint(1, 8)
-    long = rng.randint(short + 1, 200)
+    middling = rng.randint(short + 1, 200) | 1
+    long = rng.randint(row // 3 + 1, 999)
     for near in (-1, 0, 1):
         for group, columns in [
             (cores + near, step),  # a group for each core
             (cores * batch + near, 1),  # a batch of the transposes
             (cores * (size // step // batch * batch) + near, step),  # a tile of short steps
-            (rng.randint(1, 99), short + near),  # the change of path
-            (16 * cores + near, long),  # the change of sharing
+            (rng.randint(1, 99), short + near),  # the change to one transpose
+            (16 * cores + near, middling),  # the change of sharing
+            (cores * line + near, middling),  # a group for each row
+            (cores * (row // (3 * middling) * line) + near, middling),  # a tile of rows
+            (cores * line, row // 3 + near),  # the change to no transpose
             (cores * (size // long) + near, long),  # a tile of long steps
             (1, cores * line + near),  # a line for each core
             (1, cores * size + near),  # a buffer for each core
@@ -86,7 +103,7 @@ def test_shapes_around_every_boundary(target, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "shape", [(200_003, 3, 1), (3, 3, 150_001), (65, 3, 29_000), (9001, 3, 49)]
+    "shape", [(200_003, 3, 1), (3, 3, 150_001), (65, 3, 29_000), (9001, 3, 49), (601, 3, 431)]
 )
 def test_pipelines_of_many_tiles(dtype, shape):
     check("mlu220-m2", dtype, shape)
@@ -111,19 +128,36 @@ def test_the_remainder_goes_to_the_first_tasks():
     assert [core.gdram_bytes // (3 * 3 * 2 * 4) for core in launch.cores] == [3, 3, 2, 2]
 
 
-@on_every_build
-def test_balance_and_bus_efficiency_at_four_million_elements(target, dtype):
+def check_traffic(target, dtype, shape):
+    """Right values on a full bus, not paid for by copies on the chip or by short arithmetic."""
+    (launch,) = check(target, dtype, shape)
+    total = launch.total
+    assert len(launch.cores) == core_count(target)
+    assert total.gdram_bytes == 3 * math.prod(shape) * np.dtype(dtype).itemsize
+    assert launch.imbalance <= 1.1 and launch.bus_efficiency >= 0.9, shape
+    assert total.on_chip_segments == 0 and total.gdram_bytes / total.intrinsic_calls >= 800, shape
+
+
+@quick_on(("mlu290", "float16"), ("mlu370-s4", "float32"))
+def test_traffic_at_four_million_elements(target, dtype):
     vectors = 4_000_000 // 3
     shapes = [(1, 3, vectors), (27, 3, 224 * 224), (65, 3, 143 * 143)]
-    for shape in shapes + [(vectors // step, 3, step) for step in range(1, 9)]:
-        a = torch.zeros(shape, dtype=getattr(torch, dtype))
-        with bangpy_sim.card(target) as launches:
-            cross(a, a, 1)
-        (launch,) = launches
-        assert len(launch.cores) == core_count(target)
-        assert launch.total.gdram_bytes == 3 * a.nbytes
-        assert launch.imbalance <= 1.1 and launch.bus_efficiency >= 0.9, shape
-        assert launch.total.on_chip_segments <= 2 * a.nbytes / 64
+    for shape in shapes + [(vectors // step, 3, step) for step in (1, 7, 17, 14 * 14)]:
+        check_traffic(target, dtype, shape)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_traffic_of_random_steps(dtype):
+    for step in random.Random(dtype).sample(range(1, 257), 16):
+        check_traffic("mlu220-m2", dtype, (80_000 // step, 3, step))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("target", ["mlu220-m2", "mlu370-s4"])
+def test_traffic_of_every_step_to_256(target, dtype):
+    for step in range(1, 257):
+        check_traffic(target, dtype, (20_000 * core_count(target) // step, 3, step))
 
 
 @pytest.mark.parametrize(("shape", "launches"), [((1000, 3, 1), 4), ((2, 3, 700), 6)])
@@ -145,7 +179,7 @@ def test_the_pieces_of_a_huge_tensor_fit_and_cover_it(group, step):
 def test_float16_has_torchs_bits_for_any_layout_and_value():
     rng = random.Random(3)
     calls = [random_call(rng, torch.float16) for _ in range(40)]
-    calls.append((any_bits((9000, 3), torch.float16), any_bits((9000, 3), torch.float16), 1))
+    calls += [(*any_bits((2, 9000 // n, 3, n), torch.float16), 1) for n in (1, 23, 701)]
     for a, b, dim in calls:
         assert_same_bits(cross(a, b, dim), torch.cross(a, b, dim))
 
@@ -155,8 +189,8 @@ def test_float32_has_torchs_bits_where_torch_does_not_fuse():
         import torch, torch_mlu_cross
         from tests.op.samples import assert_same_bits
         with torch_mlu_cross.use_backend("bangpy-sim"):
-            for step in (1, 100):
-                a, b = torch.randn(2, 3000, 3, step)
+            for step in (1, 100, 701):
+                a, b = torch.randn(2, 300, 3, step)
                 assert_same_bits(torch.ops.mlu.cross(a, b, 1), torch.cross(a, b, 1))
     """
     run_code(code, env={"ATEN_CPU_CAPABILITY": "default"})

@@ -14,6 +14,12 @@ from bangpy.script import tcp, ty
 class Kernel:
     def scratch(self, size: ty.int32) -> None:
         buffer = tcp.alloc_buffer([size], dtype="float32", scope="nram")
+    def bare(self, buffer: ty.Buffer) -> None:
+        w = buffer[0:1]
+    def fetch(self, tile: ty.Buffer("nram"), source: ty.Buffer("global")) -> None:
+        tcp.memcpy(tile, source)
+    def every_other(self, tile: ty.Buffer("nram"), start: ty.int32, count: ty.int32) -> None:
+        w = tile[start : start + 2 * count : 2]
     def main(self, x_handle: ty.handle, y_handle: ty.handle, n: ty.int32) -> None:
         x = tcp.match_buffer(x_handle, [n], dtype="float32")
         y = tcp.match_buffer(y_handle, [n], dtype="float32")
@@ -94,7 +100,24 @@ FAULTS = {
     ],
     "undefined lane$": ["w = u[0]"],
     "cores 0 and 1 both write": [TWO_CORES + "tcp.memcpy(y[core * 9 : core * 9 + 10], x[0:10])"],
-    "write and read": [TWO_CORES + "tcp.memcpy(y[core + 1 : core + 2], y[core : core + 1])"],
+    "cores 0 and 1 write and read": [
+        TWO_CORES + "tcp.memcpy(y[core + 1 : core + 2], y[core : core + 1])",
+        TWO_CORES + "w = y[0]\n    tcp.memcpy(y[core : core + 1], x[0:1])",
+    ],
+    "cores 0 and 1 read and write": [
+        TWO_CORES + "tcp.memcpy(y[core : core + 1], y[core + 1 : core + 2])",
+        TWO_CORES + "w = y[1]\n    tcp.memcpy(y[core : core + 1], x[0:1])",
+        # The writer has read the byte too, which must not hide the first reader.
+        TWO_CORES + "tcp.memcpy(u[0:128], x)\n    if core == 1:\n        tcp.memcpy(x, u[0:128])",
+    ],
+    "takes a buffer in NRAM": ["self.bare(x)", "self.fetch(y, x)"],
+    "takes a buffer in GDRAM": ["self.fetch(u, v)"],
+    "multiple known only at run time": ["w = tcp.round_up(7, n)", "w = tcp.round_down(7, n + 1)"],
+    "length depends on a loop variable": [
+        "for i in range(2):\n    w = x[3 * i : n : 3]",
+        "for i in range(2):\n    w = x[3 * i :: 3]",
+        "for i in range(3):\n    self.every_other(u, 0, tcp.min(4, 10 - 4 * i))",
+    ],
     "cannot bind": [TWO_CORES.replace("2", "5") + "w = 0"],
     "overflows int32": ["w = n * 16777216", "w = 2147483647\nw += n"],
     "integer division": ["w = (0 - n) // 3", "w = n % 0"],
@@ -117,6 +140,21 @@ def test_a_fault_is_caught_with_the_kernel_in_the_traceback(run, message, body):
         run(body)
     frames = [f for f in traceback.extract_tb(caught.tb) if f.filename.endswith("kernel.py")]
     assert frames[0].lineno >= FIRST_LINE
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "self.bare(u)\nself.fetch(u[0:128], x)",
+        "w = tcp.round_up(n, 4 * 8)",
+        "for i in range(3):\n    self.every_other(u, i, n)\n    self.every_other(u, i, 4)",
+        # Both cores read all of x, and each updates its own part of y.
+        TWO_CORES + "tcp.memcpy(u[0:128], x)\n    w = x[5]\n    own = y[core * 8 : core * 8 + 8]\n"
+        "    tcp.memcpy(v[0:8], own)\n    tcp.memcpy(own, v[0:8])\n    w = own[0]",
+    ],
+)
+def test_what_comes_close_to_a_fault_runs(run, body):
+    assert run(body + "\ntcp.assign(v, 1.0)")[1].cores[0].intrinsic_calls == 1
 
 
 def test_a_buffer_that_overflows_in_a_pipeline_fits_outside_it(run):
@@ -158,6 +196,24 @@ def test_too_many_segments(run):
 def test_syntax_outside_the_subset_names_its_line(run, body):
     with pytest.raises(SimulationError, match=rf"kernel\.py:{FIRST_LINE}: .* outside the subset"):
         run(body)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("w = buffer[0:1]", "self.every_other(buffer, 0, 1)", "not defined above its caller"),
+        ("w = buffer[0:1]", "self.bare(buffer)", "not defined above its caller"),
+        ("ty.Buffer) -> None", "ty.Buffer) -> ty.int32", "annotation `-> ty.int32`"),
+        ("tcp.memcpy(p,", "self.fetch(p,", "helper 'fetch' in a data_copy block"),
+        ("tcp.memcpy(y[", "for k in range(1): tcp.memcpy(y[", "memcpy in a loop in a data_copy"),
+        ("p, 2.0", 'p, bangpy.common.dtypes.DType("int16").bytes', "the method 'DType'"),
+    ],
+)
+def test_what_no_public_kernel_does_is_refused_at_build(run, old, new, message):
+    source = KERNEL + textwrap.indent(PIPELINE, " " * 8)
+    line = source[: source.index(old)].count("\n") + 1
+    with pytest.raises(SimulationError, match=rf"kernel\.py:{line}: .*{message}"):
+        run("", source=source.replace(old, new))
 
 
 def test_more_of_the_subset(run):
@@ -213,6 +269,12 @@ tcp.memcpy(y[8:40], u[0:32])
     )
     assert launch.bus_efficiency == 176 / 832
     assert launch.imbalance == 16
+
+
+def test_padded_rows_on_the_chip_cut_a_dense_run_of_gdram(run):
+    _, launch = run("tcp.memcpy(u.reshape((16, 32))[0:4, 0:24], x[0:96].reshape((4, 24)))")
+    # Each row of 96 bytes touches two lines, where one run of 384 would touch six in all.
+    assert (launch.total.gdram_segments, launch.total.bus_bytes) == (4, 8 * 64)
 
 
 def test_the_runtime_checks_its_arguments(tmp_path):

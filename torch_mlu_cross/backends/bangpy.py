@@ -18,10 +18,11 @@ def status() -> tuple[bool, str]:
     notes = [package.description for package in packages]
     if not all(package.fits for package in packages):
         return False, "; ".join(notes)
-    targets = [vendor.target_of(index) for index in range(vendor.card_count())]
-    for index, target in enumerate(targets):
-        notes.append(f"mlu:{index} is an {vendor.card_name(index)} ({target or 'no kernel'})")
-    return any(targets), "; ".join(notes if targets else [*notes, "no card was found"])
+    models = [vendor.model_of(index) for index in range(vendor.card_count())]
+    for index, model in enumerate(models):
+        target = model.tag if model else "no kernel"
+        notes.append(f"mlu:{index} is an {vendor.card_name(index)} ({target})")
+    return any(models), "; ".join(notes if models else [*notes, "no card was found"])
 
 
 def refusal(dtype: torch.dtype, device: torch.device) -> str | None:
@@ -45,11 +46,11 @@ def find_kernel(dtype: torch.dtype, card: int) -> bangpy_host.Kernel | str:
         return bangpy_host.DTYPE_REFUSAL
     if not vendor.bangpy().fits:
         return vendor.bangpy().description
-    target = vendor.target_of(card)
-    if target is None:
+    model = vendor.model_of(card)
+    if model is None:
         return f"the BANGPy kernel does not cover the {vendor.card_name(card)}"
     with _building:
-        return _build(target, dtype)
+        return _build(model.tag, dtype)
 
 
 @functools.cache

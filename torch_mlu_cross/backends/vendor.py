@@ -9,12 +9,24 @@ from typing import NamedTuple
 
 import torch
 
-# BANGPy's tag for a card, by the start of the card's name.
-_TARGETS = {
-    "mlu220": "mlu220-m2",
-    "mlu270": "mlu270",
-    "mlu290": "mlu290",
-    "mlu370-s4": "mlu370-s4",
+
+class Model(NamedTuple):
+    """A kind of card: BANGPy's tag for it, and one device's peak bandwidth if that is public."""
+
+    tag: str
+    bytes_per_second: float | None
+
+
+# By the start of a card's name. docs/mlu.md has the sources.
+_MODELS = {
+    "mlu220": Model("mlu220-m2", 25.6e9),
+    "mlu270": Model("mlu270", 102.4e9),
+    "mlu290": Model("mlu290", 1024e9),
+    "mlu370-s4": Model("mlu370-s4", 307.2e9),
+    "mlu370-m8": Model("mlu370-m8", None),
+    # These have no known tag of their own. An X8 is two devices, each like an X4.
+    "mlu370-x4": Model("mlu370-m8", 307.2e9),
+    "mlu370-x8": Model("mlu370-m8", 307.2e9),
 }
 
 
@@ -48,10 +60,15 @@ def card_name(index: int) -> str:
     return torch.get_device_module("mlu").get_device_name(index)
 
 
-def target_of(index: int) -> str | None:
-    """BANGPy's tag for a card, or None if the kernel does not cover it."""
+def core_count(index: int) -> int:
+    properties = torch.get_device_module("mlu").get_device_properties(index)
+    return properties.cluster_count * properties.core_num_per_cluster
+
+
+def model_of(index: int) -> Model | None:
+    """None if the BANGPy kernel does not cover the card."""
     name = card_name(index).lower()
-    return next((tag for start, tag in _TARGETS.items() if name.startswith(start)), None)
+    return next((model for start, model in _MODELS.items() if name.startswith(start)), None)
 
 
 def _examine(

@@ -16,13 +16,16 @@ class Target(NamedTuple):
     nram_size: int
 
 
-# The cluster counts are inferred from how public kernels launch.
+# By BANGPy's tag. The cluster counts are inferred, and docs/mlu.md says from what.
 TARGETS = {
     "mlu220-m2": Target(1, 4, 512 * 1024),
     "mlu270": Target(4, 4, 512 * 1024),
     "mlu290": Target(16, 4, 512 * 1024),
     "mlu370-s4": Target(6, 4, 768 * 1024),
+    "mlu370-m8": Target(8, 4, 768 * 1024),
 }
+# These cards have no known tag of their own, and the same cores as the one that they borrow.
+BORROWED_TAGS = {"mlu370-x4": "mlu370-m8", "mlu370-x8": "mlu370-m8"}
 
 _DEFAULT = "mlu370-s4"
 _plugged_in: list[tuple[str, list[Launch]]] = []
@@ -34,9 +37,10 @@ def card(target: str = _DEFAULT) -> Iterator[list[Launch]]:
 
     Outside any block the card is an mlu370-s4, and no counts are kept.
     """
-    find_target(target)
+    tag = BORROWED_TAGS.get(target, target)
+    find_target(tag)
     launches: list[Launch] = []
-    _plugged_in.append((target, launches))
+    _plugged_in.append((tag, launches))
     try:
         yield launches
     finally:

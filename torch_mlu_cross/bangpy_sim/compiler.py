@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from . import scalars, subset, tcp
+from . import guards, scalars, subset, tcp
 from .core import running
 from .errors import SimulationError
 
@@ -26,7 +26,13 @@ def translate(kernel: type) -> tuple[type, list[str]]:
     )
     subset.check(definition, filename)
     module = ast.fix_missing_locations(ast.Module([_Lowering().visit(definition)], []))
-    names = {**main.__globals__, "tcp": tcp, "range": _range, "_scalars": scalars}
+    names = {
+        **main.__globals__,
+        "tcp": tcp,
+        "range": _range,
+        "_scalars": scalars,
+        "_guards": guards,
+    }
     exec(compile(module, filename, "exec", dont_inherit=True), names)
     translated = names[definition.name]
     parameters = list(inspect.signature(translated.main).parameters.values())[1:]
@@ -39,14 +45,34 @@ def _range(begin: int = 0, end: int | None = None, *, pipeline: bool = False) ->
 
 
 class _Lowering(ast.NodeTransformer):
-    """Sends arithmetic through `scalars`, and lets the core skip a block. Lines are kept."""
+    """Sends arithmetic through `scalars`, adds `guards`, and lets the core skip a block.
+
+    Lines are kept.
+    """
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:
+        self.generic_visit(node)
+        for parameter in node.args.args:
+            if parameter.annotation and ast.unparse(parameter.annotation).startswith("ty.Buffer"):
+                value = ast.Name(parameter.arg, ast.Load())
+                arguments = (ast.Constant(parameter.arg), parameter.annotation, value)
+                guard = ast.Expr(_call(parameter, "_guards.buffer_parameter", *arguments))
+                node.body.insert(0, ast.copy_location(guard, parameter))
+        return node
+
+    def visit_Slice(self, node: ast.Slice) -> ast.expr:
+        self.generic_visit(node)
+        if node.step is None:
+            return node
+        bounds = (bound or ast.Constant(None) for bound in (node.lower, node.upper))
+        return _call(node, "_guards.strided_slice", *bounds, node.step)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         name = ast.Constant(type(node.op).__name__)
-        return _call(node, "binary", name, self.visit(node.left), self.visit(node.right))
+        return _call(node, "_scalars.binary", name, self.visit(node.left), self.visit(node.right))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
-        return _call(node, "negative", self.visit(node.operand))
+        return _call(node, "_scalars.negative", self.visit(node.operand))
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
         current: Any = copy.copy(node.target)
@@ -61,6 +87,7 @@ class _Lowering(ast.NodeTransformer):
         return ast.copy_location(loop, node)
 
 
-def _call(original: ast.expr, function: str, *arguments: ast.expr) -> ast.expr:
-    callee = ast.Attribute(ast.Name("_scalars", ast.Load()), function, ast.Load())
+def _call(original: ast.AST, function: str, *arguments: ast.expr) -> ast.expr:
+    module, name = function.split(".")
+    callee = ast.Attribute(ast.Name(module, ast.Load()), name, ast.Load())
     return ast.copy_location(ast.Call(callee, list(arguments), []), original)

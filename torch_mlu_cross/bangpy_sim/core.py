@@ -2,6 +2,7 @@
 
 import builtins
 import contextvars
+import inspect
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,21 @@ _RESERVED_BYTES = 4 * 1024
 _ALLOCATION_BYTES = 128
 
 running: contextvars.ContextVar["Core"] = contextvars.ContextVar("running")
+
+
+def kernel_site() -> Hashable:
+    """The place in the kernel that called this function's caller.
+
+    Helpers are inlined, so each chain of calls that leads to a line makes a place of its own.
+    """
+    frame = inspect.currentframe()
+    assert frame and frame.f_back and frame.f_back.f_back
+    frame = frame.f_back.f_back
+    source, site = frame.f_code.co_filename, []
+    while frame and frame.f_code.co_filename == source:
+        site.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(site)
 
 
 @dataclass
@@ -49,6 +65,8 @@ class Core:
         self.number = cluster * shared.target.core_num + index
         self.counts = CoreCounts()
         self.block: str | None = None
+        # The length of the strided slice at each place in the source, when first taken.
+        self.slice_lengths: dict[Hashable, int] = {}
         self._pass: _Pass | None = None
         self._buffers: dict[Hashable, Buffer] = {}
 

@@ -9,7 +9,7 @@ LINE_BYTES = 64
 
 @dataclass
 class CoreCounts:
-    """One core's work. A segment is one contiguous run of a copy."""
+    """One core's work. A segment is a run of a copy that is contiguous on both sides."""
 
     gdram_bytes: int = 0
     gdram_segments: int = 0

@@ -11,8 +11,8 @@ import numpy as np
 from . import runtime, tcp
 
 
-def _buffer(scope: str = "gdram") -> str:
-    return f"buffer in {scope}"
+def _buffer(scope: str) -> str:
+    return scope
 
 
 def _dtype(name: str) -> SimpleNamespace:
@@ -25,13 +25,12 @@ script = SimpleNamespace(
     ty=SimpleNamespace(Buffer=_buffer, **{name: name for name in _TYPES}),
     build_module=SimpleNamespace(build=runtime.BuiltKernel),
 )
-bangpy = SimpleNamespace(
-    script=script,
-    tcp=tcp,
-    common=SimpleNamespace(dtypes=SimpleNamespace(DType=_dtype)),
-    device=int,
-    Array=runtime.Array,
-)
+bangpy = SimpleNamespace(script=script, tcp=tcp, device=int, Array=runtime.Array)
+MODULES = {
+    "bangpy": bangpy,
+    "bangpy.script": script,
+    "bangpy.common.dtypes": SimpleNamespace(DType=_dtype),
+}
 
 
 def load(path: Path) -> types.ModuleType:
@@ -43,6 +42,6 @@ def load(path: Path) -> types.ModuleType:
 
 
 def _import(name: str, scope: Any, local: Any, wanted: Any, level: int) -> Any:
-    if name not in ("bangpy", "bangpy.script"):
-        raise ImportError(f"a kernel file may import bangpy and bangpy.script, not {name!r}")
-    return script if wanted and name == "bangpy.script" else bangpy
+    if name not in MODULES:
+        raise ImportError(f"a kernel file may import {', '.join(MODULES)}, and not {name!r}")
+    return MODULES[name] if wanted else bangpy

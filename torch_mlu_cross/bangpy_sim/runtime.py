@@ -1,5 +1,6 @@
 """The host's side of BANGPy: arrays on the device, and a built kernel that can be launched."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,7 @@ class BuiltKernel:
         core = Core(shared, cluster, index)
         instance: Any = object.__new__(self._class)
         vars(instance).update(self._constants)
+        values = [replace(v, core=core.number) if isinstance(v, Buffer) else v for v in values]
         token = running.set(core)
         try:
             instance.main(*values)

@@ -55,6 +55,8 @@ def maximum(left: Any, right: Any) -> Any:
 
 
 def round_down(value: int, multiple: int) -> int:
+    if type(multiple) is RunTime:
+        raise SimulationError("rounding to a multiple known only at run time is outside the subset")
     return binary("Sub", value, binary("Mod", value, multiple))
 
 

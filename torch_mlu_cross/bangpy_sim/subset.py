@@ -14,7 +14,7 @@ _PLAIN_EXPRESSIONS = (
     *(ast.Load, ast.Store),
     *(getattr(ast, name) for name in scalars.OPERATORS),
 )
-_GLOBALS = frozenset({"bangpy", "tcp", "ty", "range"})
+_GLOBALS = frozenset({"DType", "tcp", "ty", "range"})
 _BUFFER_METHODS = ("reshape", "flatten")
 
 
@@ -26,6 +26,7 @@ def check(kernel: ast.ClassDef, filename: str) -> None:
 class _Checker:
     def __init__(self, filename: str) -> None:
         self.filename = filename
+        self.helpers: set[str] = set()
 
     def check_class(self, kernel: ast.ClassDef) -> None:
         if kernel.bases or kernel.decorator_list:
@@ -34,6 +35,7 @@ class _Checker:
             if not isinstance(member, ast.FunctionDef):
                 self._refuse(member, "a class member that is no method")
             self._check_method(member)
+            self.helpers.add(member.name)
 
     def _check_method(self, method: ast.FunctionDef) -> None:
         signature = method.args
@@ -43,6 +45,8 @@ class _Checker:
         for parameter in signature.args[1:]:
             if parameter.annotation is None:
                 self._refuse(parameter, f"the parameter {parameter.arg!r}, having no annotation,")
+        if method.returns and ast.unparse(method.returns) != "None":
+            self._refuse(method, f"the annotation `-> {ast.unparse(method.returns)}`")
         body = _without_docstring(method)
         last = body[-1] if body else None
         if isinstance(last, ast.Return) and last.value and method.name != "main":
@@ -82,8 +86,18 @@ class _Checker:
                 ):
                     self._check_expression(block, names)
                     self._check_scope(statement.body, names)
+                    if "data_copy" in ast.unparse(block):
+                        self._check_copies(statement)
                 case _:
                     self._refuse(statement, f"`{ast.unparse(statement).splitlines()[0]}`")
+
+    def _check_copies(self, block: ast.With) -> None:
+        for node in ast.walk(block):
+            match node:
+                case ast.Call(func=ast.Attribute(value=ast.Name(id="self"), attr=name)):
+                    self._refuse(node, f"calling the helper {name!r} in a data_copy block")
+                case ast.For() if any(_calls(inner, "tcp.memcpy") for inner in ast.walk(node)):
+                    self._refuse(node, "a memcpy in a loop in a data_copy block")
 
     def _check_expression(self, expression: ast.expr, names: set[str]) -> None:
         for node in ast.walk(expression):
@@ -96,17 +110,18 @@ class _Checker:
                     self._refuse(node, "a chained comparison")
                 case ast.Attribute(value=ast.Name(id="tcp"), attr=name) if name not in tcp.__all__:
                     self._refuse(node, f"tcp.{name}")
-                case ast.Call(func=ast.Attribute(attr=name) as function):
-                    owner = ast.unparse(function.value)
-                    known = owner in ("self", "tcp") or owner.partition(".")[0] == "bangpy"
-                    if not known and name not in _BUFFER_METHODS:
+                case ast.Call(func=ast.Attribute(value=ast.Name(id="self"), attr=name)):
+                    if name not in self.helpers:
+                        self._refuse(node, f"the helper {name!r}, not defined above its caller,")
+                case ast.Call(func=ast.Attribute(value=owner, attr=name)):
+                    if ast.unparse(owner) != "tcp" and name not in _BUFFER_METHODS:
                         self._refuse(node, f"the method {name!r}")
 
     def _refuse(self, node: ast.stmt | ast.expr | ast.arg, what: str) -> NoReturn:
         raise SimulationError(f"{self.filename}:{node.lineno}: {what} is outside the subset")
 
 
-def _calls(node: ast.expr, *functions: str) -> bool:
+def _calls(node: ast.AST, *functions: str) -> bool:
     return isinstance(node, ast.Call) and ast.unparse(node.func) in functions
 
 

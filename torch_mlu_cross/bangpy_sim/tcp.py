@@ -1,15 +1,14 @@
 """The simulated part of `bangpy.script.tcp`: allocation, copies, intrinsics and their rules."""
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from . import scalars
-from .buffers import DTYPES, Buffer
+from .buffers import DTYPES, Buffer, paired_segments
 from .cards import Target
-from .core import running
+from .core import kernel_site, running
 from .errors import SimulationError
 
 __all__ = [
@@ -67,15 +66,7 @@ def match_buffer(handle: Buffer, shape: Sequence[int], dtype: str) -> Buffer:
 def alloc_buffer(shape: Sequence[int], dtype: str, scope: str) -> Buffer:
     if scope != "nram" or dtype not in DTYPES:
         raise SimulationError(f"{dtype} in scope {scope!r} is not simulated")
-    # Helpers are inlined, so each chain of calls that leads here has a buffer of its own.
-    frame = inspect.currentframe()
-    assert frame and frame.f_back
-    source, site = frame.f_back.f_code.co_filename, []
-    frame = frame.f_back
-    while frame and frame.f_code.co_filename == source:
-        site.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-    return running.get().allocate(tuple(site), shape, dtype)
+    return running.get().allocate(kernel_site(), shape, dtype)
 
 
 def memcpy(destination: Buffer, source: Buffer) -> None:
@@ -84,27 +75,25 @@ def memcpy(destination: Buffer, source: Buffer) -> None:
         raise SimulationError(f"memcpy to {_describe(destination)} from {_describe(source)}")
     if np.shares_memory(destination.data, source.data):
         raise SimulationError("memcpy between views that overlap")
-    runs = {view: view.segments() for view in (destination, source)}
-    segments = int(np.max([len(starts) for starts, _ in runs.values()]))
+    starts, length = paired_segments(destination, source)
+    segments = len(starts[0])
     if segments > MAX_SEGMENTS:
         raise SimulationError(f"too many segments: {segments} in one copy, of {MAX_SEGMENTS}")
 
-    in_gdram = [view for view in runs if view.scope == "gdram"]
-    if not in_gdram:
+    if destination.scope == source.scope == "nram":
         core.counts.on_chip_segments += segments
-    for view in in_gdram:
-        core.require_block("data_copy", "a copy to or from GDRAM")
-        others = view.marks[(view.marks != 0) & (view.marks != core.number + 1)]
-        if others.size:
-            clash = "both write" if view is destination else "write and read"
-            raise SimulationError(f"cores {others[0] - 1} and {core.number} {clash} one byte")
-        core.counts._add_gdram_copy(*runs[view], writing=view is destination)
+    for view, offsets in zip((destination, source), starts, strict=True):
+        if view.scope == "gdram":
+            core.require_block("data_copy", "a copy to or from GDRAM")
+            view.claim(writing=view is destination)
+            core.counts._add_gdram_copy(offsets, length, writing=view is destination)
 
     defined = source.marks if source.scope == "nram" else True
     if destination.scope == "gdram" and not np.all(defined):
         raise SimulationError(f"{np.count_nonzero(~source.marks)} undefined lanes reach GDRAM")
     destination.data[...] = source.data
-    destination.marks[...] = defined if destination.scope == "nram" else core.number + 1
+    if destination.scope == "nram":
+        destination.marks[...] = defined
 
 
 def multiply(destination: Buffer, left: Buffer, right: Buffer | float) -> None:

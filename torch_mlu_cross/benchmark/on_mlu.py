@@ -9,7 +9,6 @@ import torch
 from ..backends import BackendError, bangpy, bangpy_host, use_backend, vendor
 from .timing import median_seconds
 
-_BYTES_PER_SECOND = {"mlu220-m2": 25.6e9, "mlu270": 102.4e9, "mlu290": 1024e9, "mlu370-s4": 307.2e9}
 _STANDARD = 0.6
 _ROUNDS = 5
 
@@ -42,7 +41,7 @@ def _layouts(vectors: int, quick: bool) -> Iterator[tuple[str, tuple[int, int, i
     yield "(N, 3)", (vectors, 3, 1)
     yield "(3, N)", (1, 3, vectors)
     yield "(B, 3, H, W)", (4, 3, vectors // 4)
-    for step in [] if quick else [*range(2, 10), 17, 49]:
+    for step in [] if quick else [*range(2, 10), 17, 49, 196]:
         yield f"(N, 3, {step})", (vectors // step, 3, step)
 
 
@@ -62,12 +61,19 @@ def _measure(name: str, shape: tuple[int, int, int], dtype: torch.dtype) -> bool
     errors = diff3(run("bangpy").cpu().numpy(), np.cross(a, b, axis=1))
     timer = kernel.built.time_evaluator(number=10, repeat=_ROUNDS, min_repeat_ms=0)
     seconds = timer(*kernel.upload(a, b, 0)).median
-    efficiency = 3 * a.nbytes / seconds / _BYTES_PER_SECOND[str(vendor.target_of(0))]
     times = median_seconds({b: functools.partial(run, b) for b in ("bangpy", "aten")}, _ROUNDS)
     print(
         f"| {a.dtype} {name} | {errors[0]:.2g}, {errors[1]:.2g} | {seconds * 1e6:,.0f} "
-        f"| {efficiency:.1%} | {'met' if efficiency >= _STANDARD else 'MISSED'} "
+        f"| {_efficiency_cells(3 * a.nbytes / seconds)} "
         f"| {times['bangpy'] * 1e6:,.0f} | {times['aten'] * 1e6:,.0f} |",
         flush=True,
     )
     return errors == (0, 0)
+
+
+def _efficiency_cells(bytes_per_second: float) -> str:
+    model = vendor.model_of(0)
+    if model is None or model.bytes_per_second is None:
+        return f"{bytes_per_second / 1e9:.1f} GB/s | peak unknown"
+    efficiency = bytes_per_second / model.bytes_per_second
+    return f"{efficiency:.1%} | {'met' if efficiency >= _STANDARD else 'MISSED'}"
