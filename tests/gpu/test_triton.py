@@ -3,6 +3,7 @@
 import os
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ from torch_mlu_cross.backends import triton
 
 from ..op.samples import FLOATS, random_call
 from ..op.test_derivatives import CHECKS, curved, ours, torchs
+from .mlu_grid import launch_as_on_an_mlu
 
 DEVICES = (
     ["cpu"]
@@ -51,6 +53,15 @@ def test_random_calls(device, dtype):
 @pytest.mark.parametrize("step", [1, 2, 3, 5, 8, 31, 32, 1500])
 def test_dense_steps_across_blocks(device, step):
     assert_within_rounding(*torch.randn(2, 3000 // step + 1, 3, step, device=device), 1)
+
+
+@pytest.mark.parametrize("step", [1, 1500])
+def test_fewer_programs_than_blocks_as_on_an_mlu(device, step, monkeypatch):
+    old = tuple(map(int, triton._kernels().VERSION.split(".")[:2])) < (3, 9)
+    if device == "cpu" and old and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.xfail("this interpreter may not run a loop whose length is an argument")
+    launch_as_on_an_mlu(monkeypatch, clusters=1, cores=2)
+    assert_within_rounding(*torch.randn(2, 4500 // step, 3, step, device=device), 1)
 
 
 def test_more_axes_than_the_kernel_has(device):

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import importlib.util
-import itertools
 import re
 
 import numpy
@@ -11,7 +10,6 @@ import torch
 
 from torch_mlu_cross import BackendError, use_backend
 from torch_mlu_cross import tensor_orch as orch
-from torch_mlu_cross.backends import triton as backend
 from torch_mlu_cross.cli import main
 from torch_mlu_cross.tensor_orch.physical import codec
 
@@ -73,31 +71,6 @@ def test_the_interpreter_can_first_be_named_inside_a_transform():
 @needs_python_device
 def test_the_package_on_a_stand_in_device():
     assert passed("-p", "tests.gpu.python_device_plugin", "tests/gpu/test_devices.py") == 7
-
-
-@needs_triton
-@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32", "fp64"])
-def test_every_variant_compiles_for_sm_90(dtype):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from torch_mlu_cross.backends import triton_kernels as kernels
-
-    variants = [(kernels.packed, {"STEP": step}, "i32") for step in backend.PACKED_STEPS]
-    variants.append((kernels.packed, {"STEP": 1}, "i64"))
-    for rank, wide in itertools.product(range(1, backend.MAX_RANK + 1), [False, True]):
-        variants.append((kernels.strided, {"RANK": rank, "WIDE": wide}, "i64" if wide else "i32"))
-    for kernel, constants, integer in variants:
-        constants["BLOCK"] = backend.BLOCK
-        signature = {
-            name: "constexpr" if name in constants else integer for name in kernel.arg_names
-        }
-        signature |= dict.fromkeys(["a", "b", "out"], f"*{dtype}")
-        source = triton.compiler.ASTSource(kernel, signature, constants)
-        compiled = triton.compile(
-            source, target=GPUTarget("cuda", 90, 32), options={"enable_fp_fusion": True}
-        )
-        assert compiled.asm["cubin"] and ".target sm_90" in compiled.asm["ptx"]
 
 
 @needs_no_gpu

@@ -18,14 +18,12 @@ calls = []
 
 def install(card_name):
     module = types.ModuleType("torch.mlu")
-    properties = types.SimpleNamespace(cluster_count=6, core_num_per_cluster=4)
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
         device_count=lambda: 1,
         current_device=lambda: 0,
         get_device_name=lambda index=0: card_name,
-        get_device_properties=lambda index: properties,
         get_amp_supported_dtype=lambda: [torch.float16],
         synchronize=lambda: None,
         manual_seed_all=lambda seed: None,

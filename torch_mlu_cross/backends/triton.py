@@ -3,8 +3,10 @@
 import functools
 import importlib
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +18,6 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 BLOCK, MAX_RANK = 1024, 4
 # From this step up, a component's run fills a warp's load by itself.
 PACKED_STEPS = range(1, 32)
-_OPTIONS = {"BLOCK": BLOCK, "enable_fp_fusion": True}
 _NARROW = 2**31 - BLOCK
 
 
@@ -69,7 +70,7 @@ def _launch(a: Tensor, b: Tensor, out: Tensor, dim: int) -> None:
     assert not isinstance(kernels, str)
     count, step = out.numel(), math.prod(out.shape[dim + 1 :])
     if step in PACKED_STEPS and all(x.is_contiguous() for x in operands):
-        kernels.packed[(-(-count // BLOCK),)](*operands, count, STEP=step, **_OPTIONS)
+        _on_grid(kernels.packed, count, out.device)(*operands, count, STEP=step)
         return
     batch = axes.merged_batch_axes(out.shape, dim, tuple(x.stride() for x in operands))[::-1]
     if len(batch) > MAX_RANK:
@@ -81,7 +82,7 @@ def _launch(a: Tensor, b: Tensor, out: Tensor, dim: int) -> None:
         return
     reach = max(sum(n * s for n, s in zip(x.shape, x.stride(), strict=True)) for x in operands)
     numbers = [number for axis in batch for number in (axis.size, *axis.strides)]
-    kernels.strided[(-(-count // (3 * BLOCK)),)](
+    _on_grid(kernels.strided, count // 3, out.device)(
         *operands,
         count // 3,
         *(x.stride(dim) for x in operands),
@@ -89,8 +90,19 @@ def _launch(a: Tensor, b: Tensor, out: Tensor, dim: int) -> None:
         *[0] * (4 * MAX_RANK - len(numbers)),
         RANK=len(batch),
         WIDE=reach >= _NARROW,
-        **_OPTIONS,
     )
+
+
+def _on_grid(kernel: Any, lanes: int, device: torch.device) -> Callable[..., object]:
+    """The kernel with its grid and options: on a GPU, a program for each block of lanes."""
+    programs = blocks = -(-lanes // BLOCK)
+    options = {"BLOCK": BLOCK, "enable_fp_fusion": True}
+    if device.type == "mlu":
+        # The driver takes 65,535 programs at most. torch_mlu's own Triton kernel starts one for
+        # each core, of one warp.
+        programs = min(blocks, vendor.core_count(device.index or 0))
+        options["num_warps"] = 1
+    return functools.partial(kernel[(programs,)], CAPPED=programs < blocks, **options)
 
 
 @functools.cache
