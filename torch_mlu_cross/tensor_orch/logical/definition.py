@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, overload
 
 from ..errors import SweepError
-from ..physical.node import Task
+from ..physical.calls import Task
 from . import config
 from .tensor_node import TensorNode
 
@@ -42,7 +42,8 @@ class Function(Task):
         kinds = {signature.parameters[name].kind for name in bound.arguments}
         by_position = kinds & {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.VAR_POSITIONAL}
         keys: Iterable[str | int] = range(len(bound.args)) if by_position else bound.arguments
-        return TensorNode(self, dict([*zip(keys, bound.args, strict=False), *bound.kwargs.items()]))
+        inputs = dict([*zip(keys, bound.args, strict=False), *bound.kwargs.items()])
+        return TensorNode(self, inputs, self._reduce)
 
     def __repr__(self) -> str:
         return f"<defined function {self._name}>"

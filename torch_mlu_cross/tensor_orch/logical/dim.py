@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..errors import SweepError
+from ..physical.calls import Lazy, Task
 from ..physical.engine import Engine
-from ..physical.node import Lazy, Node, Task
+from ..physical.node import Node
 from .labels import MAX_CELLS, Labels, is_label
 
 _NARROW = {"float16": torch.float16, "float32": torch.float32}

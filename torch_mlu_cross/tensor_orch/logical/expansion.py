@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..physical import stacking
-from ..physical.node import Node, Stack, make_node
+from ..physical.calls import Stack, Vertex
+from ..physical.node import Node, make_node
 from .dim import Dim
 
 
@@ -34,7 +35,7 @@ class Grid:
             self._built[id(node)] = self._build(node)
         self.roots: list[Node] = self._built[id(ordered[-1])].tolist()
 
-    def locate(self, cell: Node) -> dict[str, Any]:
+    def locate(self, cell: Vertex) -> dict[str, Any]:
         """The labels of a physical node."""
         if id(cell) not in self._places:
             return {}

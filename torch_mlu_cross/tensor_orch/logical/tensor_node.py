@@ -1,20 +1,18 @@
 """`TensorNode`: a lazy grid of cells over named dimensions."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..errors import SweepError
+from ..physical.calls import Call, Lazy, Task, in_order
 from ..physical.engine import Engine
-from ..physical.node import Call, Lazy, Node, in_order
+from ..physical.node import Node
 from . import expansion, labels, scripts
 from .dim import Dim
 from .labels import MAX_CELLS, Labelled, Labels
 from .result import Result
-
-if TYPE_CHECKING:
-    from .definition import Function
 
 
 class TensorNode(Labelled, Lazy):
@@ -30,13 +28,15 @@ class TensorNode(Labelled, Lazy):
     These three are for reading only.
     """
 
-    def __init__(self, function: "Function | None", inputs: dict[str | int, Any]) -> None:
+    def __init__(
+        self, function: Task | None, inputs: dict[str | int, Any], reduce: tuple[str, ...] = ()
+    ) -> None:
         self.function, self.inputs = function, inputs
         self.alignment: dict[str | int, dict[str, np.ndarray]] = {}
         self._axes: dict[str, Labels] = {}
         self._reduced: dict[str, Labels] = {}
         if function is not None:
-            self._align(function)
+            self._align(function, reduce)
 
     @property
     def script(self) -> str:
@@ -93,7 +93,7 @@ class TensorNode(Labelled, Lazy):
             [self], lambda x: [] if isinstance(x, Dim) else [x.inputs[k] for k in x.alignment]
         )
 
-    def _align(self, function: "Function") -> None:
+    def _align(self, function: Task, reduce: tuple[str, ...]) -> None:
         for key, source in self.inputs.items():
             if isinstance(source, Dim | TensorNode):
                 for name, axis in source._axes.items():
@@ -111,7 +111,7 @@ class TensorNode(Labelled, Lazy):
                 f"{function._name} over {dict(zip(self.dims, self.shape, strict=True))} would have "
                 f"{math.prod(self.shape):,} cells, and the limit is {MAX_CELLS:,}"
             )
-        for name in function._reduce:
+        for name in reduce:
             if name not in self._axes:
                 raise SweepError(
                     f"{function._name} reduces {name!r}, but its inputs have {self.dims}"

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from . import stacking
-from .node import Call
+from .calls import Call
 from .values import Settler
 from .watching import SCALARS, ChangedError, guarded
 

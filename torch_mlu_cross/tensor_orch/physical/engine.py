@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ..errors import CellError, SweepError
 from . import executors, store
-from .node import Node
+from .calls import Vertex
 from .plan import Plan
 from .scheduler import Run
 
@@ -62,7 +62,7 @@ class Engine:
             self._stop_workers()
 
     def _compute(
-        self, roots: Sequence[Node], locate: Callable[[Node], dict[str, Any]] = lambda node: {}
+        self, roots: Sequence[Vertex], locate: Callable[[Vertex], dict[str, Any]] = lambda node: {}
     ) -> Run:
         """`locate` gives the labels by which a failed node is reported."""
         from tqdm.auto import tqdm
@@ -88,7 +88,7 @@ class Engine:
                     error.coords = locate(node)
         return run
 
-    def _compute_one(self, node: Node) -> Any:
+    def _compute_one(self, node: Vertex) -> Any:
         (value,) = self._compute([node]).values
         if isinstance(value, CellError):
             raise value

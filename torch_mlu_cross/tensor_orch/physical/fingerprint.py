@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..._torch_internals import OP_TYPES
 from . import codec, origins
-from .node import Task
+from .calls import Task
 from .origins import Reach
 
 _ATOMS = (type(None), bool, float, complex, str, bytes, range, type(...), torch.dtype, torch.device)

@@ -1,66 +1,24 @@
-"""`Node`: one call of one function."""
+"""`Node`: one call of one function, which can key, script and run itself."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
+from .calls import Call, Stack, Task, Vertex
+from .engine import Engine
+from .plan import Plan
+from .scripting import Script
 
-@dataclass(frozen=True, eq=False)
-class Task:
-    """A function, and how its calls are to be run and keyed. `define` explains the options."""
-
-    function: Callable[..., Any]
-    _cache: bool = True
-    _vectorize: bool = False
-    _depends: tuple[Any, ...] = ()
-    _ignore: frozenset[str] = frozenset()
-
-    @property
-    def _name(self) -> str:
-        return getattr(self.function, "__name__", type(self.function).__name__)
+# Users' pickles and saved scripts look for each of these in this module.
+__all__ = ["Call", "Node", "Stack", "Task", "make_node"]
 
 
-class Call(NamedTuple):
-    """How a node's arguments are passed: the last of them by `keywords`.
-
-    `mapped` has the positions that a vectorised task takes as a batch.
-    """
-
-    task: Task
-    keywords: tuple[str, ...]
-    mapped: tuple[int, ...] = ()
-
-    def __call__(self, *values: Any) -> Any:
-        split = len(values) - len(self.keywords)
-        return self.task.function(
-            *values[:split], **dict(zip(self.keywords, values[split:], strict=True))
-        )
-
-
-class Stack:
-    """An argument that is many nodes or values, to be passed as one tensor with leading `shape`."""
-
-    __slots__ = ("items", "shape")
-
-    def __init__(self, items: list[Any], shape: tuple[int, ...]) -> None:
-        self.items, self.shape = items, shape
-
-
-class Lazy:
-    """A base for what stands for values that have not been computed."""
-
-    __slots__ = ()
-
-
-class Node(Lazy):
+class Node(Vertex):
     """`function(*args, **kwargs)`, not yet run. An argument that is a node stands for its value.
 
     It is immutable, and knows nothing of dimensions. `function` may be plain or `define`d.
     """
 
-    __slots__ = ("_arguments", "_call")
-    _call: Call
-    _arguments: tuple[Any, ...]
+    __slots__ = ()
 
     def __init__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         task = function if isinstance(function, Task) else Task(function)
@@ -70,8 +28,6 @@ class Node(Lazy):
     @property
     def key(self) -> str | None:
         """Its cache key in hexadecimal, as things stand now, or None if it has no sound one."""
-        from .plan import Plan
-
         plan = Plan([self], warn=True)
         key = plan.keys[plan.roots[0]]
         return key.hex() if key else None
@@ -79,25 +35,13 @@ class Node(Lazy):
     @property
     def script(self) -> str:
         """A program that computes it, as `result`."""
-        from .scripting import Script
-
         script = Script()
         return script.finish(script.calls([self])[0])
 
     def run(self) -> Any:
         """Its value, by the runtime in whose `with` block this is, or else by a default one."""
-        from .engine import Engine
-
         with Engine._current() as engine:
             return engine._compute_one(self)
-
-    def _upstream(self) -> Iterator["Node"]:
-        """The nodes among its arguments."""
-        for argument in self._arguments:
-            if type(argument) is Node:
-                yield argument
-            elif type(argument) is Stack:
-                yield from (item for item in argument.items if type(item) is Node)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a Node is immutable")
@@ -109,7 +53,7 @@ class Node(Lazy):
         return f"<Node {self._call.task._name}>"
 
 
-_set_call, _set_arguments = (vars(Node)[name].__set__ for name in ("_call", "_arguments"))
+_set_call, _set_arguments = (vars(Vertex)[name].__set__ for name in ("_call", "_arguments"))
 
 
 def make_node(call: Call, arguments: tuple[Any, ...]) -> Node:
@@ -118,19 +62,3 @@ def make_node(call: Call, arguments: tuple[Any, ...]) -> Node:
     _set_call(node, call)
     _set_arguments(node, arguments)
     return node
-
-
-def in_order(roots: Iterable[Any], upstream: Callable[[Any], Iterable[Any]]) -> list[Any]:
-    """Everything that the roots need, once each and after all that it needs. It does not recurse."""
-    seen: set[int] = set()
-    ordered: list[Any] = []
-    path = [(None, iter(roots))]
-    while path:
-        for item in path[-1][1]:
-            if id(item) not in seen:
-                seen.add(id(item))
-                path.append((item, iter(upstream(item))))
-                break
-        else:
-            ordered.append(path.pop()[0])
-    return ordered[:-1]

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from ..._warn import warn_caller
+from .calls import Call, Stack, Task, Vertex, in_order
 from .context import Context
 from .fingerprint import Fingerprint, fingerprint
-from .node import Call, Node, Stack, Task, in_order
 
 # Changing how keys are made orphans every stored cell, so this goes with the cache's format.
 _KEY_VERSION = b"1"
@@ -26,11 +26,11 @@ class Plan:
         reached: by a task's id, the tensors that its function reaches, each with a name.
     """
 
-    def __init__(self, roots: Sequence[Node], warn: bool) -> None:
+    def __init__(self, roots: Sequence[Vertex], warn: bool) -> None:
         from xxhash import xxh3_128_digest
 
         self.context, self._hash, self._warn = Context.capture(), xxh3_128_digest, warn
-        self.nodes: list[Node] = []
+        self.nodes: list[Vertex] = []
         self.keys: list[bytes | None] = []
         self.live: list[bool] = []
         self.user_modules: set[str] = set()
@@ -39,7 +39,7 @@ class Plan:
         self._known: dict[int, Fingerprint] = {}
         self._problems: set[str] = set()
         by_key: dict[bytes, int] = {}
-        for node in in_order(roots, Node._upstream):
+        for node in in_order(roots, Vertex._upstream):
             name = node._call.task._name
             parts = [self._call(node._call), *(self._argument(x, name) for x in node._arguments)]
             digest, live, _ = self._joined(parts)
@@ -84,7 +84,7 @@ class Plan:
         return self._known[id(task)]
 
     def _argument(self, value: Any, function: str) -> Fingerprint:
-        if type(value) is Node:
+        if isinstance(value, Vertex):
             return Fingerprint(self.keys[self.number[id(value)]])
         found = self._known.get(id(value))
         if found is None:

@@ -10,9 +10,9 @@ from typing import Any
 from ..._warn import warn_caller
 from ..errors import CellError
 from . import codec, stacking
+from .calls import Call, Stack, Vertex
 from .cells import Chunk, Done, Failed
 from .executors import Executor
-from .node import Call, Node, Stack
 from .plan import Plan
 from .store import Store, forgiving_damage
 from .watching import watchable
@@ -46,7 +46,7 @@ class Run:
         )
         self.hits = self.computed = 0
         self.values: list[Any] = []
-        self.failures: list[tuple[Node, CellError]] = []
+        self.failures: list[tuple[Vertex, CellError]] = []
         self._values: dict[int, Any] = {}
         self._errors: dict[int, CellError] = {}
         self._attached: set[int] = set()
@@ -158,7 +158,7 @@ class Run:
         values, number_of, nodes = self._values, self.plan.number, self.plan.nodes
 
         def resolved(argument: Any) -> Any:
-            if type(argument) is Node:
+            if isinstance(argument, Vertex):
                 return values[number_of[id(argument)]]
             if type(argument) is Stack:
                 return stacking.stack_or_list([resolved(x) for x in argument.items], argument.shape)

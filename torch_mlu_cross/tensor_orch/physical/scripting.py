@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from . import codec, stacking
+from .calls import Stack, Vertex, in_order
 from .cells import is_batchable
 from .fingerprint import File
-from .node import Node, Stack, in_order
 
 stack = stacking.stack_or_list
 _MOST_ELEMENTS = 64
@@ -46,19 +46,19 @@ class Script:
     def finish(self, expression: str) -> str:
         return "\n".join([*self.lines, f"result = {expression}", ""])
 
-    def calls(self, roots: Sequence[Node]) -> list[str]:
+    def calls(self, roots: Sequence[Vertex]) -> list[str]:
         """Add a line for each node that the roots need, and return the roots' names."""
         names: dict[int, str] = {}
 
         def spelt(argument: Any) -> str:
             if type(argument) is Stack:
                 return f"stack([{', '.join(map(spelt, argument.items))}], {argument.shape})"
-            return names[id(argument)] if type(argument) is Node else self.value(argument)
+            return names[id(argument)] if isinstance(argument, Vertex) else self.value(argument)
 
-        for node in in_order(roots, Node._upstream):
+        for node in in_order(roots, Vertex._upstream):
             task, arguments = node._call.task, [spelt(argument) for argument in node._arguments]
             for at in node._call.mapped:
-                if type(node._arguments[at]) is Node or is_batchable(node._arguments[at]):
+                if isinstance(node._arguments[at], Vertex) or is_batchable(node._arguments[at]):
                     arguments[at] = f"stack([{arguments[at]}], (1,))[0]"
             function = (
                 self.value(task) + ".function" if callable(task) else self.value(task.function)

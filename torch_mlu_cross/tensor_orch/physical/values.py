@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from ..errors import SweepError
+from .calls import Lazy, Task
 from .fingerprint import tensors_in
-from .node import Lazy, Task
 from .watching import SCALARS
 
 

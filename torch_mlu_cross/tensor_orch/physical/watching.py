@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import codec
-from .node import Call
+from .calls import Call
 
 SCALARS = (float, int, str, bool, type(None), bytes, complex)
 _WATCHED_ITEMS, _WATCHED_BYTES, _WATCHED_ELEMENTS = 1000, 1 << 20, 4096
