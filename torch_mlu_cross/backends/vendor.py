@@ -24,7 +24,7 @@ _MODELS = {
     "mlu290": Model("mlu290", 1024e9),
     "mlu370-s4": Model("mlu370-s4", 307.2e9),
     "mlu370-m8": Model("mlu370-m8", None),
-    # These have no known tag of their own. An X8 is two devices, each like an X4.
+    # These have no known tag of their own. An X8 is taken to be two devices like an X4.
     "mlu370-x4": Model("mlu370-m8", 307.2e9),
     "mlu370-x8": Model("mlu370-m8", 307.2e9),
 }

@@ -35,7 +35,8 @@ _plugged_in: list[tuple[str, list[Launch]]] = []
 def card(target: str = _DEFAULT) -> Iterator[list[Launch]]:
     """Simulate `target`, for all threads, and collect the counts of each launch in the block.
 
-    Outside any block the card is an mlu370-s4, and no counts are kept.
+    An mlu370-x4 or mlu370-x8 runs as an mlu370-m8. Outside any block the card is an mlu370-s4,
+    and no counts are kept.
     """
     tag = BORROWED_TAGS.get(target, target)
     find_target(tag)
@@ -49,7 +50,8 @@ def card(target: str = _DEFAULT) -> Iterator[list[Launch]]:
 
 def find_target(tag: str) -> Target:
     if tag not in TARGETS:
-        raise SimulationError(f"unknown target {tag!r}; choose from {', '.join(TARGETS)}")
+        known = ", ".join([*TARGETS, *BORROWED_TAGS])
+        raise SimulationError(f"unknown target {tag!r}; choose from {known}")
     return TARGETS[tag]
 
 
