@@ -14,7 +14,8 @@ from solver_layer import lqr
 
 from torch_mlu_cross import factor
 from torch_mlu_cross.benchmark.timing import median_seconds
-from torch_mlu_cross.factor import Pose, rigid
+from torch_mlu_cross.factor import Pose
+from torch_mlu_cross.factor.manifolds import poses as rigid
 
 
 @numba.njit(inline="always")

@@ -11,6 +11,7 @@ from pose_graphs import timed
 
 from torch_mlu_cross import factor
 from torch_mlu_cross.factor import Pose
+from torch_mlu_cross.factor.model.factors import measurement_of
 
 
 def lqr(steps: int) -> factor.Graph:
@@ -37,7 +38,7 @@ def backward_pass(path: str) -> None:
     times = []
     for _ in range(8):
         graph = factor.read(path)
-        measured = graph.factors[0]._data["measured"]
+        measured = measurement_of(graph.factors[0]).data["measured"].value
         measured.t.requires_grad_(), measured.phi.requires_grad_()
         forward, result = timed(graph.optimize)
         times.append((forward, timed(result[graph.poses].t.square().sum().backward)[0]))

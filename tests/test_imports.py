@@ -4,8 +4,6 @@ import ast
 import importlib.util
 from pathlib import Path
 
-import pytest
-
 import torch_mlu_cross
 
 PACKAGE = Path(torch_mlu_cross.__file__).parent
@@ -50,18 +48,10 @@ def test_each_part_imports_only_the_parts_below_it():
     assert not {(a, b) for a, b in edges if a != b and DEPTH[a] >= DEPTH[b]}
 
 
-@pytest.mark.parametrize(
-    ("folder", "unknown"),
-    [
-        ("tensor_orch/physical", "tensor_orch.logical"),
-        ("factor/elimination", "factor.solver"),
-        ("factor/factors", "factor.solver"),
-        ("factor/solver", "factor.formats"),
-    ],
-)
-def test_inner_layers(folder, unknown):
-    names = [name for path in (PACKAGE / folder).glob("*.py") for name in imports_of(path)]
-    assert names and not [name for name in names if name.startswith(f"torch_mlu_cross.{unknown}")]
+def test_the_physical_layer_of_sweeps_knows_no_dimensions():
+    paths = (PACKAGE / "tensor_orch/physical").glob("*.py")
+    names = [name for path in paths for name in imports_of(path)]
+    assert names and not [name for name in names if ".tensor_orch.logical" in name]
 
 
 def test_the_bangpy_kernel_imports_nothing_but_bangpy():

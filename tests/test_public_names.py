@@ -66,6 +66,9 @@ def signature(function):
 
 def python_lines():
     for name, value in public_objects():
+        if isinstance(value, factor.Manifold):
+            yield f"{name} is a Manifold"
+            continue
         if not inspect.isclass(value):
             yield name + signature(value)
             continue

@@ -146,14 +146,14 @@ def test_a_predictive_loop_reuses_the_analysis_and_the_last_plan():
     A, B, Q, R, state = system("cart")
     graph, x, u = lqr(A, B, Q, R, state, 30)
     result = graph.optimize()
-    analysis = result._solution.problem.structure.analysis
+    analysis = result._solution.problem.analysis
     for _ in range(3):
         state = A @ state + B @ result[u[0]].numpy()
         graph.factors[0].update(value=state)
         shifted = result.replace(x[:-1], result[x[1:]])
         assert torch.equal(shifted[x[:-1]], result[x[1:]]) and torch.equal(shifted[u], result[u])
         result = graph.optimize(shifted)
-        assert result._solution.problem.structure.analysis is analysis
+        assert result._solution.problem.analysis is analysis
         np.testing.assert_allclose(result[u], riccati(A, B, Q, R, state, 30)[1], atol=1e-9)
 
 

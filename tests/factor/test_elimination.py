@@ -5,10 +5,11 @@ import pytest
 
 from torch_mlu_cross import factor
 from torch_mlu_cross.factor import BlockRowMatrix, GraphError
-from torch_mlu_cross.factor.block_rows import Pattern
-from torch_mlu_cross.factor.elimination import cholesky, ordering, products, qr, tree
-from torch_mlu_cross.factor.elimination.analysis import Analysis
-from torch_mlu_cross.factor.elimination.inverse import SelectedInverse
+from torch_mlu_cross.factor.sparse import cholesky, ordering, products, qr, tree
+from torch_mlu_cross.factor.sparse.analysis import Analysis
+from torch_mlu_cross.factor.sparse.block_rows import Pattern
+from torch_mlu_cross.factor.sparse.inverse import SelectedInverse
+from torch_mlu_cross.factor.sparse.triangle import Damping
 
 
 class System:
@@ -35,6 +36,9 @@ class System:
         self.right = rng.standard_normal(self.dense.shape[:2])
         self.relative, self.absolute = np.array([0.0, 0.5]), rng.random((2, widths.sum()))
 
+    def damping(self):
+        return Damping(self.relative[:, None], self.absolute)
+
     def normal(self):
         matrix = self.dense.swapaxes(1, 2) @ self.dense
         added = self.relative[:, None] * matrix.diagonal(0, 1, 2) + self.absolute
@@ -51,7 +55,7 @@ def test_cholesky_and_its_inverse(seed, monkeypatch):
     image = products.times(system.pattern, system.values, gradient)
     np.testing.assert_allclose(image, np.einsum("gij,gj->gi", system.dense, gradient))
 
-    triangle = cholesky.factorize(system.analysis, system.values, system.relative, system.absolute)
+    triangle = cholesky.factorize(system.analysis, system.values, system.damping())
     inverse = np.zeros((2, len(system.free), len(system.free)))
     inverse[np.ix_([0, 1], system.free, system.free)] = np.linalg.inv(system.normal())
     expected = np.einsum("gij,gj->gi", inverse, gradient)
@@ -67,8 +71,8 @@ def test_cholesky_and_its_inverse(seed, monkeypatch):
 def test_a_breakdown_in_one_graph_leaves_the_other_whole():
     system = System(3)
     system.values[0] = 0
-    triangle = cholesky.factorize(system.analysis, system.values, np.zeros(2), 0 * system.absolute)
-    assert triangle.weakest[0] == 0 < triangle.weakest[1]
+    triangle = cholesky.factorize(system.analysis, system.values, Damping(*np.zeros((2, 1, 1))))
+    assert triangle.pivots[0].min() == 0 < triangle.pivots[1].min()
 
 
 def test_fill_past_the_limit_is_refused(monkeypatch):
@@ -82,8 +86,9 @@ def test_fill_past_the_limit_is_refused(monkeypatch):
 def test_qr(seed):
     system = System(seed)
     system.relative[:] = 0
-    damping = (system.relative, system.absolute)
-    triangle, solution = qr.factorize(system.analysis, system.values, system.right, *damping)
+    triangle, solution = qr.factorize(
+        system.analysis, system.values, system.right, system.damping()
+    )
     gradient = np.einsum("gij,gi->gj", system.dense, system.right)
     expected = np.zeros(gradient.shape)
     expected[:, system.free] = np.linalg.solve(system.normal(), -gradient[:, system.free, None])[

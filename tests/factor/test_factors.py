@@ -9,6 +9,8 @@ import torch
 
 from torch_mlu_cross import factor
 from torch_mlu_cross.factor import GraphError, Pose
+from torch_mlu_cross.factor.graph import contents_of
+from torch_mlu_cross.factor.model.factors import measurement_of
 
 from .worlds import F64, World, assert_same_poses, random_information, random_poses
 
@@ -17,7 +19,7 @@ both_dims = pytest.mark.parametrize("dim", [2, 3])
 
 def assert_jacobian_is_right(graph):
     """Against central differences, and for analytic ones against autograd too."""
-    problem, state = graph._problem(), graph._state(None)
+    problem, state = contents_of(graph).problem(), contents_of(graph).state()
     matrix = graph.linearize().jacobian.to_scipy().toarray()
     for step in np.random.default_rng(0).standard_normal((3, 1, matrix.shape[1])):
         ahead, behind = (
@@ -26,11 +28,11 @@ def assert_jacobian_is_right(graph):
         change = (ahead.residuals - behind.residuals)[0] / 2e-6
         assert np.abs(change).max() > 1e-3
         np.testing.assert_allclose(matrix @ step[0], change, atol=1e-6 * np.abs(change).max())
-    for group in problem.groups:
-        if group.model.linearize:
-            arguments = group.gather(state)
-            analytic = group.model.linearize(*arguments, *group.data)
-            torch.testing.assert_close(analytic, group.linearize_by_autograd(arguments))
+    for batch in problem.batches:
+        if batch.model.linearize:
+            arguments = batch.gather(state)
+            analytic = batch.model.linearize(*arguments, *batch.data)
+            torch.testing.assert_close(analytic, batch.linearize_by_autograd(arguments))
 
 
 BUILT_IN = {
@@ -54,7 +56,7 @@ def test_jacobians(name, dim):
     graph = factor.Graph()
     x, v = graph.add_poses(random_poses(dim, 6)), graph.add_vectors(torch.randn(6, dim))
     added = graph.add(BUILT_IN[name](x, v, dim))
-    added.update(information=random_information(added._size, *added.shape))
+    added.update(information=random_information(measurement_of(added).size, *added.shape))
     graph.add(factor.prior(v, torch.zeros(dim)))
     assert_jacobian_is_right(graph)
 
@@ -148,11 +150,11 @@ def test_an_update_keeps_the_analysis_and_an_addition_does_not():
     v = graph.add_vectors(2, dim=1)
     first = graph.add(factor.prior(v, [[1], [2]]))
     result = graph.optimize()
-    analysis = result._solution.problem.structure.analysis
+    analysis = result._solution.problem.analysis
     first.update(value=[[5], [6]], sigmas=0.1)
     result = graph.optimize(result)
     assert result[v].flatten().tolist() == pytest.approx([5, 6])
-    assert result._solution.problem.structure.analysis is analysis
+    assert result._solution.problem.analysis is analysis
 
     later = graph.add_vectors([0.0])
     graph.add(factor.between(v[1], later, [1]))

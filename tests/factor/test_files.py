@@ -13,6 +13,7 @@ import torch
 from torch_mlu_cross import factor
 from torch_mlu_cross.factor import FileFormatError, GraphError, Pose
 from torch_mlu_cross.factor.formats import files
+from torch_mlu_cross.factor.model.factors import measurement_of
 
 from .worlds import World, as_matrix, assert_same_poses, random_information, random_poses
 
@@ -177,11 +178,11 @@ def test_indefinite_information_is_refused_or_repaired(read):
     ):
         read(text)
     graph = read(text, repair=True)
-    mended = graph.factors[0]._noise.value
+    mended = measurement_of(graph.factors[0]).noise.value
     assert "2 of the 3" in graph.notes[0] and graph.optimize().converged
     assert torch.linalg.eigvalsh(mended).min() > 0
     assert mended[0].diagonal().tolist() == pytest.approx([5, 4, 3])
-    assert torch.equal(mended[2], read(TRIANGLE).factors[0]._noise.value[2])
+    assert torch.equal(mended[2], measurement_of(read(TRIANGLE).factors[0]).noise.value[2])
 
 
 def test_singular_information_reads_and_names_what_it_leaves_loose(read):

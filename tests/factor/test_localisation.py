@@ -8,6 +8,7 @@ import torch
 from torch_mlu_cross import factor
 from torch_mlu_cross.cli import main
 from torch_mlu_cross.factor import FileFormatError, GraphError, Pose, UnderconstrainedError
+from torch_mlu_cross.factor.graph import contents_of
 
 from ..support import shared_file
 from .scenes import Scene
@@ -54,8 +55,8 @@ def test_a_scene_solves_up_to_its_seven_freedoms(anchor):
 
 
 def test_points_are_eliminated_before_the_cameras_that_see_them():
-    structure = Scene().graph()._problem().structure
-    cameras, points, _ = structure.analysis.position[structure.group_columns[0]].T
+    problem = contents_of(Scene().graph()).problem()
+    cameras, points, _ = problem.analysis.position[problem.structure.batch_columns[0]].T
     assert (points < cameras).all()
 
 

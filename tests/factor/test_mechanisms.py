@@ -7,7 +7,7 @@ import torch
 
 from torch_mlu_cross import factor
 from torch_mlu_cross.factor import Pose
-from torch_mlu_cross.factor.elimination import cholesky
+from torch_mlu_cross.factor.sparse import cholesky
 
 from .worlds import F64, World, assert_same_poses
 

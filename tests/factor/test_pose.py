@@ -5,7 +5,8 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from torch_mlu_cross.factor import GraphError, Pose, so3
+from torch_mlu_cross.factor import GraphError, Pose
+from torch_mlu_cross.factor.manifolds import so3
 
 from .worlds import F64, as_matrix, assert_same_poses, random_poses
 

@@ -341,7 +341,7 @@ def test_importing_factor_loads_nothing_heavy():
 def test_compiling_is_announced_once_and_then_cached(tmp_path):
     code = """
         import numpy as np
-        from torch_mlu_cross.factor.elimination import tree
+        from torch_mlu_cross.factor.sparse import tree
         assert tree.postorder(np.array([1, -1]), np.arange(2)).tolist() == [0, 1]
     """
     first, second = (run_code(code, env={"NUMBA_CACHE_DIR": str(tmp_path)}) for _ in range(2))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from torch_mlu_cross import factor
-from torch_mlu_cross.factor.elimination import ordering
+from torch_mlu_cross.factor.sparse import ordering
 
 
 @pytest.fixture

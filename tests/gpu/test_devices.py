@@ -6,7 +6,7 @@ import torch
 from torch_mlu_cross import factor
 from torch_mlu_cross import tensor_orch as orch
 from torch_mlu_cross.factor import Pose
-from torch_mlu_cross.factor.problem import Problem
+from torch_mlu_cross.factor.graph import contents_of
 
 from ..factor.scenes import Scene
 from ..factor.test_control import pendulum
@@ -82,9 +82,9 @@ def test_results_and_gradients_are_the_cpus_and_stay_on_the_device(device, name)
 def test_a_linearisation_is_done_on_the_device_and_copied_once(device, monkeypatch):
     world, copies, to_cpu = World(3), [], torch.Tensor.cpu
     graph = world.graph(world.truth.to(device))
-    problem, state = graph._problem(), graph._state(None)
+    problem, state = contents_of(graph).problem(), contents_of(graph).state()
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: copies.append(x.device.type) or to_cpu(x))
-    assert Problem.evaluate(problem, state, jacobian=True).values.any() and copies == [device]
+    assert problem.evaluate(state, jacobian=True).jacobian.any() and copies == [device]
 
 
 def test_a_cached_tensor_comes_back_on_its_device(device, tmp_path):

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .. import _extras, factor
-from ..factor import drawing
 from ..factor.errors import listed
-from ..factor.formats import files
+from ..factor.formats import drawing, files
 
 _NOT_CONVERGED = 3
 

@@ -5,43 +5,68 @@ result = graph.optimize()
 result.cost, result[graph.poses].t
 """
 
-from .arm import Arm
-from .block_rows import BlockRowMatrix
-from .distance_grid import DistanceGrid
+import sys
+
 from .errors import FileFormatError, GraphError, UnderconstrainedError
+from .factors.arm import Arm
 from .factors.camera import reprojection
 from .factors.control import dynamics, linear_dynamics, quadratic_cost
 from .factors.custom import custom
-from .factors.geometry import bearing_range, between, landmark_position, prior
+from .factors.distance_grid import DistanceGrid
+from .factors.geometry import between, prior
 from .factors.navigation import Preintegrated, gps, imu, preintegrate
 from .factors.planning import collision, joint_limits, reach, smoothness, speed_limit
+from .factors.sightings import bearing_only, bearing_range, landmark_position, range_only
 from .formats import read, write, write_kitti, write_tum
 from .graph import Graph
-from .losses import Cauchy, Huber
-from .model import Factors
+from .manifolds.directions import S2
+from .manifolds.laws import check_manifold
+from .manifolds.protocol import Manifold
+from .manifolds.rotations import SO2, SO3, Rotation
+from .manifolds.similarities import Sim3, Similarity
+from .model.factors import Factors
+from .model.losses import Cauchy, DynamicCovarianceScaling, GemanMcClure, Huber, Tukey
+from .model.values import Values
+from .model.variables import Variables
 from .pose import Pose
-from .result import LinearSystem, Result
-from .variables import Values, Variables
+from .problem.linear_system import BlockRowMatrix, LinearSystem
+from .result import Result
+
+# Pickles name a class's module, and those that the first release saved name these.
+for _old, _moved in {"arm": Arm, "distance_grid": DistanceGrid, "losses": Huber}.items():
+    sys.modules[f"{__name__}.{_old}"] = sys.modules[_moved.__module__]
 
 __all__ = [
+    "S2",
+    "SO2",
+    "SO3",
     "Arm",
     "BlockRowMatrix",
     "Cauchy",
     "DistanceGrid",
+    "DynamicCovarianceScaling",
     "Factors",
     "FileFormatError",
+    "GemanMcClure",
     "Graph",
     "GraphError",
     "Huber",
     "LinearSystem",
+    "Manifold",
     "Pose",
     "Preintegrated",
     "Result",
+    "Rotation",
+    "Sim3",
+    "Similarity",
+    "Tukey",
     "UnderconstrainedError",
     "Values",
     "Variables",
+    "bearing_only",
     "bearing_range",
     "between",
+    "check_manifold",
     "collision",
     "custom",
     "dynamics",
@@ -53,6 +78,7 @@ __all__ = [
     "preintegrate",
     "prior",
     "quadratic_cost",
+    "range_only",
     "reach",
     "read",
     "reprojection",

@@ -1,27 +1,29 @@
 """`Graph`: variables and the factors that join them."""
 
-import copy
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import group, noise
 from .errors import GraphError
-from .losses import Loss
-from .model import Factors, kind_of
-from .pose import Pose
-from .result import LinearSystem, Result
+from .manifolds.custom import as_space
+from .manifolds.groups import is_list_of_transforms
+from .manifolds.laws import steps_can_keep
+from .manifolds.protocol import Manifold, Space
+from .manifolds.vectors import Vectors
+from .model.factors import Factors, measurement_of
+from .model.table import Selection
+from .model.values import Snapshot, Values, snapshot_of
+from .model.variables import Variables, VariablesLike, as_index, selection_of
+from .pose import POSES, Pose, Poses
+from .problem.contents import Contents
+from .problem.linear_system import LinearSystem
+from .problem.precision import Precision
+from .result import Result
+from .solver.options import Options
 from .tensors import as_float_tensor
-from .variables import Kind, State, Table, Values, Variables, new_ids
-
-if TYPE_CHECKING:
-    from .problem import Problem
-    from .structure import Structure
-
-_DTYPES = (torch.float32, torch.float64)
 
 
 class Graph:
@@ -38,35 +40,23 @@ class Graph:
     """
 
     def __init__(self, *, batch: int | None = None, dtype: torch.dtype | None = None) -> None:
-        if batch is not None and (not isinstance(batch, int) or batch < 1):
-            raise GraphError(f"batch must be a positive integer, not {batch!r}")
-        if dtype is not None and dtype not in _DTYPES:
-            raise GraphError(f"a graph is float32 or float64, not {dtype}")
         self.notes: list[str] = []
-        self._batch, self._dtype = batch, dtype
-        self._dtypes_seen: set[torch.dtype] = set()
-        self._device = torch.device("cpu")
-        self._tables: dict[Kind, Table] = {}
-        self._ids: dict[str, set[int]] = {}
-        self._added: list[Factors] = []
-        self._structure: tuple[Any, Structure] | None = None
-        # What a reader wants its writer to know.
-        self._source: Any = None
+        self._contents = Contents(Precision(batch, dtype))
 
     @property
     def poses(self) -> Variables:
         """All poses. Those of a file are in the order of their ids."""
-        return self._all("poses", lambda table, name: table.kind.is_pose)
+        return self._all("poses", lambda space, name: isinstance(space, Poses))
 
     @property
     def landmarks(self) -> Variables:
         """All vectors that are named "landmark", as a file's are."""
-        return self._all("landmarks", lambda table, name: name == "landmark")
+        return self._all("landmarks", lambda space, name: name == "landmark")
 
     @property
     def factors(self) -> tuple[Factors, ...]:
-        """What each `add` returned."""
-        return tuple(self._added)
+        """What each `add` returned, but for those that have been removed."""
+        return tuple(self._contents.store.handles.values())
 
     def add_poses(
         self,
@@ -80,12 +70,13 @@ class Graph:
 
         `ids` count on from the last by default. They and `name` appear in files and messages.
         """
-        if not isinstance(guess, Pose | int):
+        first: Any = guess[0] if is_list_of_transforms(guess) else guess  # type: ignore[index]
+        if not isinstance(first, Pose | int):
             raise GraphError(f"add_poses takes a Pose or a count, not a {type(guess).__name__}")
-        found = guess.dim if isinstance(guess, Pose) else dim
+        found = first.dim if isinstance(first, Pose) else dim
         if found not in (2, 3) or dim not in (None, found):
             raise GraphError("add_poses needs a Pose, or a count and dim=2 or dim=3")
-        return self._add_variables(Kind(True, found), guess, ids, name)
+        return self.add_variables(POSES[found], guess, ids=ids, name=name)
 
     def add_vectors(
         self,
@@ -96,13 +87,29 @@ class Graph:
         name: str = "vector",
     ) -> Variables:
         """Add a vector for a (dim,) or (n, dim) `guess`, or a number of them, of `dim` zeros."""
-        if not isinstance(guess, int):
-            self._observe(guess)
-            guess = as_float_tensor(guess, "guess")
-        found = dim if isinstance(guess, int) else guess.shape[-1] if guess.dim() else None
+        found = dim if isinstance(guess, int) else sum(as_float_tensor(guess, "guess").shape[-1:])
         if not isinstance(found, int) or found < 1 or dim not in (None, found):
             raise GraphError("add_vectors needs a (dim,) or (n, dim) guess, or a count and dim")
-        return self._add_variables(Kind(False, found), guess, ids, name)
+        return self.add_variables(Vectors(found), guess, ids=ids, name=name)
+
+    def add_variables(
+        self,
+        manifold: Manifold,
+        guess: Any,
+        *,
+        ids: int | Iterable[int] | None = None,
+        name: str | None = None,
+    ) -> Variables:
+        """Add variables on `SO2`, `SO3`, `S2`, `Sim3` or a `Manifold` of your own.
+
+        Args:
+            guess: one value or a row of them, or else a count of variables at the identity. Values
+                are a `Rotation`, a `Similarity`, or for any other manifold a (..., size) tensor.
+            ids, name: as in `add_poses`. The name defaults to the manifold's.
+        """
+        space = as_space(manifold)
+        name = space.noun if name is None else name
+        return Variables(self._contents.add_variables(space, guess, ids, name))
 
     def add(
         self,
@@ -111,71 +118,95 @@ class Graph:
         sigmas: Any = None,
         covariance: Any = None,
         information: Any = None,
-        loss: Loss | None = None,
+        loss: Any = None,
         trusted: Any = False,
     ) -> Factors:
-        """Add factors, and return the handle by which they can be updated.
+        """Add factors, and return the handle by which they can be updated or removed.
 
         Args:
             sigmas: a number, or (..., m) for residuals of m entries, or (..., 1) for one number
                 for each factor. With no noise in any form, every sigma is 1.
             covariance, information: (..., m, m). Information may be singular.
-            loss: `Huber` or `Cauchy`, in place of the square.
+            loss: in place of the square s of a whitened residual: one such as `Huber(scale)`, or
+                your own torch function of s, which acts on each entry of a tensor.
             trusted: a bool, or one for each factor. The robust mode never rejects these.
         """
-        if not isinstance(factors, Factors):
-            raise GraphError(f"add takes factors, such as between(...), not {factors!r}")
-        if loss is not None and not isinstance(loss, Loss):
-            raise GraphError(f"loss must be Huber(scale) or Cauchy(scale), not {loss!r}")
-        for variables in factors._variables:
-            self._require_own(variables)
-        own = copy.copy(factors)
-        for name in own._typed:
-            self._observe(own._data[name])
-        if own._size is None:
-            own._size = self._probe_size(own)
         forms = {"sigmas": sigmas, "covariance": covariance, "information": information}
-        own._noise = noise.choose(own._size, **forms) or own._noise
-        own._loss = loss
-        trusted = np.array(trusted.tolist() if isinstance(trusted, Tensor) else trusted)
-        if trusted.dtype != bool or trusted.shape not in ((), own.shape):
-            raise GraphError(f"trusted must be a bool or {own.shape} of them")
-        own._trusted = np.broadcast_to(trusted, own.shape)
-        group.tensors_of(own, self._format())
-        self._added.append(own)
-        self._structure = None
-        return own
+        return self._contents.add_factors(measurement_of(factors), forms, loss, trusted)
 
     def constrain(self, factors: Factors) -> Factors:
         """Add factors as hard constraints: their residuals must be zero, and cost nothing."""
-        own = self.add(factors)
-        own._hard, own._noise = True, None
-        return own
+        return self._contents.add_factors(measurement_of(factors), {}, hard=True)
 
-    def fix(self, variables: Variables) -> None:
-        """Keep these variables at their guess, as g2o's `FIX` does."""
-        self._require_own(variables)
-        variables._table.fixed.update(variables._index.ravel().tolist())
-        self._structure = None
+    def remove(self, what: Factors | VariablesLike, at: Any = None) -> None:
+        """Remove factors, by the handle that `add` returned, or variables with all their factors.
+
+        Everything else keeps its handle, and earlier results stay as they were.
+
+        Args:
+            at: an index of the factors to remove, as a position in `result.rejected`. Left out, it
+                is all of them. The others keep their positions, and `update` takes data for all.
+        """
+        contents = self._contents
+        if isinstance(what, Factors):
+            number = contents.store.number_of(what)
+            positions = _picked(measurement_of(what).count, at, "at", f"{what}")
+            contents.store.remove(number, positions)
+        elif at is not None:
+            raise GraphError("at picks among factors; to remove some variables, index them")
+        else:
+            contents.remove_variables(self._own(what, "what is removed, unless it is factors,"))
+
+    def fix(self, variables: VariablesLike, values: Any = None, *, entries: Any = None) -> None:
+        """Keep these variables at their guess, as g2o's `FIX` does.
+
+        Args:
+            values: a result, or a value for each, which takes the place of their guess.
+            entries: an index of the entries to keep, and the others stay free. A pose's are those of
+                `Pose.vector`: `slice(3)` is a 3-D position, and `slice(3, 6)` its rotation.
+        """
+        selection = self._own(variables, "what is fixed")
+        space, chosen = selection.table.space, None
+        if entries is not None:
+            chosen = np.unique(_picked(space.size, entries, "entries", f"{space}")).tolist()
+            if len(chosen) == space.size:
+                chosen = None
+            elif not steps_can_keep(space, chosen):
+                raise GraphError(
+                    f"the steps of {space} mix the entries {chosen} with others, so those cannot be "
+                    "fixed alone; fix a whole translation or rotation, or use graph.constrain"
+                )
+        if values is not None:
+            given = values[variables] if isinstance(values, Values) else values
+            self._contents.set_guess(selection, given)
+        selection.table.fix(selection.serials.ravel(), chosen)
+
+    def free(self, variables: VariablesLike) -> None:
+        """Undo `fix`, for all entries of these variables."""
+        table, serials = self._own(variables, "what is freed")
+        table.free(serials.ravel())
 
     def guess(self) -> Values:
-        """The values with which the variables were added."""
-        return Values(self._tables, self._state(None), self._batch is not None)
+        """The values with which the variables were added, or at which they were fixed."""
+        contents = self._contents
+        batched = contents.precision.format().batched
+        return Values(Snapshot(contents.rosters, contents.state(), batched))
 
     def cost(self, values: Values | None = None) -> Tensor:
         """The cost at `values`, or else at the guess. It is differentiable, and () or (batch,)."""
-        form, state = self._format(), self._state(values)
+        contents = self._contents
+        form, state = contents.precision.format(), contents.state(_snapshot(values))
         total = torch.zeros(form.graphs, dtype=form.dtype, device=form.device)
-        for like in group.collect(self._added, form):
-            if not like.hard:
-                total = total + like.costs(like.residuals(like.gather(state))).sum(1)
-        return total[0] if self._batch is None else total
+        for batch in contents.store.read(form, contents.rosters):
+            if not batch.hard:
+                total = total + batch.costs(batch.residuals(batch.gather(state))).sum(1)
+        return total if form.batched else total[0]
 
     def linearize(self, values: Values | None = None) -> LinearSystem:
         """The Jacobian and residual at `values`, or else at the guess."""
         with torch.no_grad():
-            problem = self._problem()
-            return LinearSystem(problem, problem.evaluate(self._state(values), jacobian=True))
+            problem, state = self._contents.problem(), self._contents.state(_snapshot(values))
+            return LinearSystem(problem, problem.evaluate(state, jacobian=True))
 
     def optimize(
         self,
@@ -217,9 +248,10 @@ class Graph:
         Raises:
             UnderconstrainedError: the factors leave some variables undetermined.
         """
-        from . import solver
+        # It loads SciPy and Numba, which importing the package must not.
+        from .solve import solve
 
-        options = solver.Options(
+        options = Options(
             method,
             max_iterations,
             tolerance,
@@ -228,135 +260,51 @@ class Graph:
             elimination,
             constraint_tolerance,
         )
-        initialize = start is None if initialize is None else initialize
-        solution = solver.solve(self._problem, self._start(start), options, initialize, robust)
-        return Result(solution, self._added)
+        contents, initialize = self._contents, start is None if initialize is None else initialize
+        solution = solve(contents, _snapshot(start), options, initialize, robust)
+        return Result(solution, contents.store.handles)
 
     def step(self, start: Values | None = None, **options: Any) -> Result:
         """Take one step from `start`, or else from the guess. Options are those of `optimize`."""
         return self.optimize(start, initialize=False, max_iterations=1, **options)
 
     def __repr__(self) -> str:
-        counts = [f"{len(table.ids)} {kind}" for kind, table in self._tables.items()]
-        factors = sum(factors._trusted.size for factors in self._added)
+        contents = self._contents
+        counts = [f"{len(roster)} {space}" for space, roster in contents.rosters.items()]
+        factors = sum(int(entry.kept.sum()) for entry in contents.store.entries.values())
         return f"<Graph: {', '.join([*counts, f'{factors} factors'])}>"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_structure": None}
-
-    def _add_variables(
-        self, kind: Kind, guess: Pose | Tensor | int, ids: Any, name: str
-    ) -> Variables:
-        if isinstance(guess, int):
-            if guess < 0:
-                raise GraphError(f"cannot add {guess} variables")
-            shape: tuple[int, ...] = (guess,)
-        else:
-            leading = guess.shape if isinstance(guess, Pose) else guess.shape[:-1]
-            shape = tuple(leading[-1:])
-            self._format().rows(guess, shape, 1, f"the guess for {name}")
-        count = shape[0] if shape else 1
-        taken = self._ids.setdefault(name, set())
-        ids = new_ids(ids, count, taken, name)
-        if isinstance(guess, Pose):
-            self._observe(guess)
-        taken.update(ids)
-        table = self._tables.setdefault(kind, Table(kind))
-        index = np.arange(len(table.ids), len(table.ids) + count).reshape(shape)
-        table.ids += ids
-        table.names += [name] * count
-        table.guesses.append((shape, None if isinstance(guess, int) else guess))
-        self._structure = None
-        return Variables(table, index)
-
-    def _all(self, what: str, wanted: Callable[[Table, str], bool]) -> Variables:
-        found = [
-            Variables(table, np.array(index))
-            for table in self._tables.values()
-            if (index := [i for i, name in enumerate(table.names) if wanted(table, name)])
-        ]
+    def _all(self, what: str, wanted: Callable[[Space, str], bool]) -> Variables:
+        found = []
+        for space, table in self._contents.tables.items():
+            names = {name for name in set(table.names) if wanted(space, name)}
+            serials = [one for one in table.roster.serials.tolist() if table.names[one] in names]
+            if serials:
+                found.append(Variables(Selection(table, np.array(serials))))
         if len(found) > 1:
             raise GraphError(f"this graph has {what} of {len(found)} sizes")
         if not found:
             raise GraphError(f"this graph has no {what}")
         return found[0]
 
-    def _require_own(self, variables: Variables) -> None:
-        if self._tables.get(kind_of(variables, "the argument")) is not variables._table:
-            raise GraphError("these variables belong to another graph")
+    def _own(self, variables: VariablesLike, what: str) -> Selection:
+        return self._contents.own(selection_of(variables, what))
 
-    def _observe(self, value: Any) -> None:
-        tensor = value.t if isinstance(value, Pose) else value
-        if isinstance(tensor, Tensor) and tensor.is_floating_point():
-            self._dtypes_seen.add(tensor.dtype)
-            if not tensor.is_cpu:
-                self._device = tensor.device
 
-    def _format(self) -> group.Format:
-        single = bool(self._dtypes_seen) and torch.float64 not in self._dtypes_seen
-        dtype = self._dtype or (torch.float32 if single else torch.float64)
-        return group.Format(self._batch, dtype, self._device)
+def contents_of(graph: Graph) -> Contents:
+    return graph._contents
 
-    def _probe_size(self, factors: Factors) -> int:
-        """The length of a custom residual, from one call."""
-        form = self._format()
-        if factors.shape == (0,):
-            raise GraphError(f"{factors._model.name}: there are no variables to apply it to")
-        data = [group.components_first([x[:1, :1]]) for x in group.tensors_of(factors, form)]
-        ones = torch.ones((), dtype=form.dtype, device=form.device)
-        with torch.no_grad():
-            arguments = [ones.expand(v._table.kind.size, 1, 1) for v in factors._variables]
-            size = len(factors._model.residual(*arguments, *data))
-        if size == 0:
-            raise GraphError(f"{factors._model.name} returned an empty residual")
-        return size
 
-    def _state(self, values: Values | None) -> State:
-        """The guess, with `values` in its place for all but the variables that were added later."""
-        form = self._format()
-        state = {kind: group.guess_of(table, form) for kind, table in self._tables.items()}
-        if values is None:
-            return state
-        if not isinstance(values, Values):
-            raise GraphError(f"expected a result or graph.guess(), not a {type(values).__name__}")
-        for kind, given in values._state.items():
-            if self._tables.get(kind) is not values._tables[kind]:
-                raise GraphError("these values belong to another graph")
-            later = state[kind][..., given.shape[-1] :]
-            state[kind] = torch.cat([given.to(later), later], -1)
-        return state
+def _snapshot(values: Values | None) -> Snapshot | None:
+    return None if values is None else snapshot_of(values)
 
-    def _start(self, values: Values | None) -> State:
-        """Where a solve starts. A fixed variable is at its guess, and `values` pass on no gradient."""
-        state = self._state(None)
-        if values is None:
-            return state
-        for kind, given in self._state(values).items():
-            fixed = torch.zeros(given.shape[-1], dtype=torch.bool)
-            fixed[list(self._tables[kind].fixed)] = True
-            given = given.detach()
-            state[kind] = (
-                torch.where(fixed.to(given.device), state[kind], given) if fixed.any() else given
-            )
-        return state
 
-    def _problem(self) -> "Problem":
-        from .problem import Problem, Stopwatch
-        from .structure import Columns, Structure
-
-        if not any(table.ids for table in self._tables.values()):
-            raise GraphError("this graph has no variables")
-        form, stopwatch = self._format(), Stopwatch()
-        with stopwatch("set-up"):
-            groups = group.collect(self._added, form)
-            # An update can change the form of a noise, and with it which factors are alike.
-            grouping = [like.origin[0].tobytes() for like in groups]
-            if self._structure is None or self._structure[0] != grouping:
-                columns = Columns(self._tables, groups)
-                fixed = np.zeros(len(columns), bool)
-                for kind, table in self._tables.items():
-                    fixed[columns.of_kind[kind][list(table.fixed)]] = True
-                self._structure = grouping, Structure(columns, groups, fixed)
-        structure = self._structure[1]
-        held = np.zeros((form.graphs, structure.columns.starts[-1]), bool)
-        return Problem(form, groups, structure, held, stopwatch)
+def _picked(count: int, index: Any, name: str, owner: str) -> np.ndarray:
+    """The positions below `count` that a user's index picks. None picks all."""
+    index = list(index) if isinstance(index, tuple) else as_index(index)
+    try:
+        return np.arange(count) if index is None else np.arange(count)[index].ravel()
+    except IndexError:
+        raise GraphError(
+            f"{name} must be an index into the {count} of {owner}, not {index!r}"
+        ) from None

@@ -1,19 +1,22 @@
 """What a solve returns."""
 
 import functools
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .block_rows import BlockRowMatrix
-from .model import Factors
-from .variables import Values, Variables
+from .model.factors import Factors
+from .model.model import Model
+from .model.table import State
+from .model.values import Snapshot, Values, locate
+from .model.variables import VariablesLike
 
 if TYPE_CHECKING:
-    from .problem import Point, Problem
-    from .solver import Solution
+    from .problem.problem import Problem
+    from .solve import Solution
     from .solver.covariance import Covariances
 
 
@@ -47,16 +50,16 @@ class Result(Values):
         feasible: whether the clearance is positive and the limit excess is zero.
     """
 
-    def __init__(self, solution: "Solution", added: list[Factors]) -> None:
+    def __init__(self, solution: "Solution", added: Mapping[int, Factors]) -> None:
         problem, outcome = solution.problem, solution.outcome
-        batched = problem.form.batch is not None
-        super().__init__(problem.structure.columns.tables, solution.state, batched)
+        batched = problem.form.batched
+        super().__init__(Snapshot(problem.structure.columns.rosters, solution.state, batched))
         self._solution = solution
 
         def shaped(values: np.ndarray) -> Any:
             return torch.tensor(values) if batched else values.item()
 
-        self.cost = shaped(outcome.point.cost)
+        self.cost = shaped(outcome.evaluation.cost)
         self.initial_cost = shaped(solution.initial_cost)
         self.history = [shaped(cost) for cost in outcome.history]
         self.iterations = len(outcome.history) - 1
@@ -70,24 +73,25 @@ class Result(Values):
             for number, index, graph in solution.rejected
         ]
         self.violation = shaped(
-            np.abs(outcome.point.residuals[:, problem.hard_rows]).max(1, initial=0)
+            np.abs(outcome.evaluation.residuals[:, problem.hard_rows]).max(1, initial=0)
         )
-        clearance = _checked(problem, outcome.point, "clearance").min(1, initial=np.inf)
-        excess = _checked(problem, outcome.point, "limit").max(1, initial=0)
+        clearance = _measured(problem, outcome.state, lambda model: model.clearance)
+        clearance = clearance.min(1, initial=np.inf)
+        excess = _measured(problem, outcome.state, lambda model: model.excess).max(1, initial=0)
         self.clearance, self.limit_excess = shaped(clearance), shaped(excess)
         self.feasible = shaped((clearance > 0) & (excess <= 0))
 
-    def covariance(self, variables: Variables) -> Tensor:
+    def covariance(self, variables: VariablesLike) -> Tensor:
         """The marginal covariance of each variable, (*variables.shape, size, size).
 
-        A pose's is that of a step in its own frame, translation first. Whatever was fixed or held
+        It is that of a step: for a pose in its own frame, translation first. Whatever was fixed or held
         has none, and the rest are relative to it. It carries no gradient.
         """
         scalars = self._scalars(variables)
         blocks = self._covariances.of_each(scalars.reshape(-1, scalars.shape[-1]))
         return self._as_tensor(blocks.reshape(-1, *scalars.shape, scalars.shape[-1]))
 
-    def joint_covariance(self, *variables: Variables) -> Tensor:
+    def joint_covariance(self, *variables: VariablesLike) -> Tensor:
         """One covariance matrix over all these variables, in the order given."""
         scalars = np.concatenate([self._scalars(some).ravel() for some in variables])
         return self._as_tensor(self._covariances.joint(scalars))
@@ -97,18 +101,17 @@ class Result(Values):
         from .solver.covariance import Covariances
 
         outcome = self._solution.outcome
-        by_qr = outcome.factorization and outcome.factorization.solution is not None
         with torch.inference_mode(False), torch.no_grad():
-            return Covariances(self._solution.problem, outcome.point, "qr" if by_qr else "cholesky")
+            return Covariances(self._solution.problem, outcome)
 
-    def _scalars(self, variables: Variables) -> np.ndarray:
-        self._locate(variables)
-        return self._solution.problem.structure.columns.scalars_of(variables)
+    def _scalars(self, variables: VariablesLike) -> np.ndarray:
+        space, slots = locate(self._snapshot.rosters, variables)
+        return self._solution.problem.structure.columns.scalars(space).T[slots]
 
     def _as_tensor(self, per_graph: np.ndarray) -> Tensor:
         form = self._solution.problem.form
         return (
-            torch.from_numpy(per_graph if self._batched else per_graph[0])
+            torch.from_numpy(per_graph if form.batched else per_graph[0])
             .to(form.dtype)
             .to(form.device)
         )
@@ -120,35 +123,15 @@ class Result(Values):
         )
 
 
-class LinearSystem:
-    """The whitened least-squares problem `min |jacobian @ step + residual|` at some values.
-
-    Attributes:
-        jacobian: a `BlockRowMatrix` with a column for every variable, fixed ones too.
-        residual: (rows,), after the batch axis if there is one. Like factors are adjacent.
-    """
-
-    def __init__(self, problem: "Problem", point: "Point") -> None:
-        assert point.values is not None
-        pick = 0 if problem.form.batch is None else slice(None)
-        self.jacobian = BlockRowMatrix(problem.structure.pattern, point.values[pick])
-        self.residual = point.residuals[pick]
-        self._columns = problem.structure.columns
-
-    def columns(self, variables: Variables) -> np.ndarray:
-        """The scalar columns of some variables' steps, (*variables.shape, size)."""
-        return self._columns.scalars_of(variables)
-
-
-def _checked(problem: "Problem", point: "Point", what: str) -> np.ndarray:
-    """(graphs, factors), for the factors whose model has that check."""
+def _measured(
+    problem: "Problem", state: State, measure: Callable[[Model], Callable[..., Tensor] | None]
+) -> np.ndarray:
+    """(graphs, factors), for the factors whose model has that measure."""
     found = [np.zeros((problem.form.graphs, 0))]
     with torch.no_grad():
-        for group in problem.groups:
-            if group.model.check and group.model.check[0] == what:
-                found.append(
-                    group.model.check[1](*group.gather(point.state), *group.data).cpu().numpy()
-                )
+        for batch in problem.batches:
+            if function := measure(batch.model):
+                found.append(function(*batch.gather(state), *batch.data).cpu().numpy())
     return np.concatenate(found, 1)
 
 

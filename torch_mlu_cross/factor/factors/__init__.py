@@ -1,1 +1,1 @@
-"""The built-in factors, one module for each family."""
+"""The built-in factors, one module for each family, and the arms and grids that they refer to."""

@@ -5,15 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import rigid
 from ..errors import GraphError
-from ..model import Factors, Model, blocks, kind_of
+from ..manifolds import poses
+from ..manifolds.protocol import Motion
+from ..manifolds.vectors import Vectors
+from ..model.factors import Factors
+from ..model.model import Model, Symmetry, blocks
+from ..model.variables import VariablesLike, are_variables, space_of
+from ..pose import POSES
 from ..tensors import as_float_tensor
-from ..variables import Variables
-from .geometry import chain_to_pose_and_point
+from .sightings import chain_to_pose_and_point
 
 
-def reprojection(camera: Variables, point: Variables, intrinsics: Any, pixel: Any) -> Factors:
+def reprojection(
+    camera: VariablesLike, point: VariablesLike, intrinsics: Any, pixel: Any
+) -> Factors:
     """A point's image, (..., 2). The residual is the predicted pixel less the measured one.
 
     The camera's pose maps its frame to the world, and it looks along +z with x to the right and y
@@ -23,11 +29,11 @@ def reprojection(camera: Variables, point: Variables, intrinsics: Any, pixel: An
         intrinsics: (f, k1, k2) with c = 0, or (fx, fy, cx, cy, k1, k2). Variables are solved for,
             and numbers stay fixed.
     """
-    kind_of(camera, "reprojection: camera", True, 3)
-    kind_of(point, "reprojection: point", False, 3)
-    if isinstance(intrinsics, Variables):
-        size = kind_of(intrinsics, "reprojection: intrinsics", is_pose=False).dim
-        model, variables, data = FREE_INTRINSICS, [camera, point, intrinsics], {}
+    space_of(camera, "reprojection: camera", POSES[3])
+    space_of(point, "reprojection: point", Vectors(3))
+    if are_variables(intrinsics):
+        size = space_of(intrinsics, "reprojection: intrinsics", Vectors).size
+        model, variables, data = _FREE_INTRINSICS, [camera, point, intrinsics], {}
     else:
         size = sum(as_float_tensor(intrinsics, "reprojection: intrinsics").shape[-1:])
         model, variables = _FIXED_INTRINSICS, [camera, point]
@@ -49,13 +55,13 @@ def _project(local: Tensor, intrinsics: Tensor, pixel: Tensor) -> tuple[Tensor, 
 
 
 def _reproject(camera: Tensor, point: Tensor, intrinsics: Tensor, pixel: Tensor) -> Tensor:
-    return _project(rigid.to_local(camera, point), intrinsics, pixel)[0]
+    return _project(poses.to_local(camera, point), intrinsics, pixel)[0]
 
 
 def _linearize(
     camera: Tensor, point: Tensor, intrinsics: Tensor, pixel: Tensor, free: bool = False
 ) -> tuple[Tensor, Tensor]:
-    local = rigid.to_local(camera, point)
+    local = poses.to_local(camera, point)
     error, focal, p, square, stretch = _project(local, intrinsics, pixel)
     eye = torch.eye(2, dtype=p.dtype, device=p.device)[..., None, None]
     bend = 2 * intrinsics[-2].addcmul(intrinsics[-1], square, value=2)
@@ -74,5 +80,11 @@ def _linearize_free(*arguments: Tensor) -> tuple[Tensor, Tensor]:
     return _linearize(camera, point, intrinsics, pixel, free=True)
 
 
-FREE_INTRINSICS = Model("reprojection", _reproject, _linearize_free, "similarity", key="free")
-_FIXED_INTRINSICS = Model("reprojection", _reproject, _linearize, "similarity")
+def _depth(camera: Tensor, point: Tensor, *_: Tensor) -> Tensor:
+    return poses.to_local(camera, point)[2]
+
+
+# The camera and the point are part of the world. Intrinsics say nothing of where those are.
+_SYMMETRY = Symmetry(Motion.SIMILARITY, (0, 1))
+_FREE_INTRINSICS = Model("reprojection", _reproject, _linearize_free, _SYMMETRY, depth=_depth)
+_FIXED_INTRINSICS = Model("reprojection", _reproject, _linearize, _SYMMETRY, depth=_depth)

@@ -5,21 +5,29 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import noise, so3
 from ..errors import GraphError
-from ..model import Factors, Model, blocks, kind_of, times
-from ..variables import Variables
-from .custom import custom_with_key
-from .geometry import prior
+from ..manifolds import so3
+from ..manifolds.vectors import Vectors
+from ..model import noise
+from ..model.factors import Factors
+from ..model.model import Model, blocks, times
+from ..model.variables import VariablesLike, space_of
+from .custom import CustomResidual, custom_factors
+from .geometry import prior_model
 
 
 def linear_dynamics(
-    state: Variables, control: Variables, next_state: Variables, A: Any, B: Any, offset: Any = None
+    state: VariablesLike,
+    control: VariablesLike,
+    next_state: VariablesLike,
+    A: Any,
+    B: Any,
+    offset: Any = None,
 ) -> Factors:
     """`next_state = A state + B control + offset`. The matrices may differ from step to step."""
-    n = kind_of(state, "linear_dynamics: state", is_pose=False).dim
-    m = kind_of(control, "linear_dynamics: control", is_pose=False).dim
-    kind_of(next_state, "linear_dynamics: next_state", False, n)
+    n = space_of(state, "linear_dynamics: state", Vectors).size
+    m = space_of(control, "linear_dynamics: control", Vectors).size
+    space_of(next_state, "linear_dynamics: next_state", Vectors(n))
     data = {
         "A": (A, (n, n)),
         "B": (B, (n, m)),
@@ -30,34 +38,34 @@ def linear_dynamics(
 
 def dynamics(
     function: Callable[..., Any],
-    state: Variables,
-    control: Variables,
-    next_state: Variables,
+    state: VariablesLike,
+    control: VariablesLike,
+    next_state: VariablesLike,
     /,
     **data: Any,
 ) -> Factors:
     """`next_state = function(state, control, **data)`, with `function` and `data` as in `custom`."""
-    kind_of(next_state, "dynamics: next_state", *kind_of(state, "dynamics: state"))
-    return custom_with_key(_Defect(function), function, [state, control, next_state], data)
+    space_of(next_state, "dynamics: next_state", space_of(state, "dynamics: state"))
+    return custom_factors(_Defect, function, [state, control, next_state], data)
 
 
-def quadratic_cost(x: Variables, weight: Any, target: Any = None) -> Factors:
+def quadratic_cost(x: VariablesLike, weight: Any, target: Any = None) -> Factors:
     """The cost `e' weight e / 2` of a state or an input, where e is `x - target`.
 
     `weight` is (..., size, size) and positive semi-definite. `update` takes the new target as `value`.
     """
-    kind = kind_of(x, "quadratic_cost: x")
-    factors = prior(x, [0] * kind.dim if target is None else target)
-    factors._noise = noise.choose(kind.size, information=weight)
-    return factors
+    space = space_of(x, "quadratic_cost: x")
+    data = {"value": (space.identity().tolist() if target is None else target, space)}
+    size = space.tangent_size
+    return Factors(prior_model(space), [x], size, data, noise.choose(size, information=weight))
 
 
-class _Defect:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+class _Defect(CustomResidual):
+    """By how much the next state misses the one that the dynamics predict."""
 
-    def __call__(self, state: Any, control: Any, next_state: Any, /, **data: Any) -> Any:
-        predicted = self.function(state, control, **data)
+    def of_one(self, values: list[Any], data: dict[str, Any]) -> Any:
+        state, control, next_state = values
+        predicted = self.function.call(state, control, **data)
         if getattr(predicted, "shape", None) != next_state.shape:
             got = (
                 tuple(predicted.shape) if hasattr(predicted, "shape") else type(predicted).__name__

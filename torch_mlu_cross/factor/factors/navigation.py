@@ -6,19 +6,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import noise, rigid, so3
 from ..errors import GraphError
-from ..model import Factors, Model, blocks, kind_of, times
-from ..pose import Pose, unpack
+from ..manifolds import poses, so3
+from ..manifolds.vectors import Vectors
+from ..model.factors import Expected, Factors
+from ..model.model import Model, blocks, times
+from ..model.noise import Noise
+from ..model.variables import VariablesLike, space_of
+from ..pose import POSES, Pose, Poses, unpack
 from ..tensors import as_float_tensor, require_finite
-from ..variables import Kind, Variables
 
 
-def gps(pose: Variables, position: Any, lever_arm: Any = None) -> Factors:
+def gps(pose: VariablesLike, position: Any, lever_arm: Any = None) -> Factors:
     """A measured world position, (..., dim), of an antenna at `lever_arm` in the pose's frame."""
-    dim = kind_of(pose, "gps: pose", is_pose=True).dim
+    dim = space_of(pose, "gps: pose", Poses).dim
     arm = [0] * dim if lever_arm is None else lever_arm
-    return Factors(_GPS, [pose], dim, {"position": (position, (dim,)), "lever_arm": (arm, (dim,))})
+    return Factors(GPS, [pose], dim, {"position": (position, (dim,)), "lever_arm": (arm, (dim,))})
 
 
 class Preintegrated(NamedTuple):
@@ -90,11 +93,11 @@ def preintegrate(
 
 
 def imu(
-    pose: Variables,
-    velocity: Variables,
-    next_pose: Variables,
-    next_velocity: Variables,
-    bias: Variables,
+    pose: VariablesLike,
+    velocity: VariablesLike,
+    next_pose: VariablesLike,
+    next_velocity: VariablesLike,
+    bias: VariablesLike,
     measured: Preintegrated,
     gravity: Any = (0, 0, -9.81),
 ) -> Factors:
@@ -104,17 +107,16 @@ def imu(
     To let the bias drift, give each interval its own and join them with `between`.
     """
     variables = [pose, velocity, next_pose, next_velocity, bias]
-    kinds = {"pose": (True, 3), "velocity": (False, 3), "next_pose": (True, 3)}
-    kinds |= {"next_velocity": (False, 3), "bias": (False, 6)}
-    for one, (name, kind) in zip(variables, kinds.items(), strict=True):
-        kind_of(one, f"imu: {name}", *kind)
+    spaces = {"pose": POSES[3], "velocity": Vectors(3), "next_pose": POSES[3]}
+    spaces |= {"next_velocity": Vectors(3), "bias": Vectors(6)}
+    for one, (name, space) in zip(variables, spaces.items(), strict=True):
+        space_of(one, f"imu: {name}", space)
     if not isinstance(measured, Preintegrated):
         raise GraphError("imu: measured must come from preintegrate")
-    shapes = [Kind(True, 3), (3,), (), (6,), (9, 6)]
+    shapes: list[Expected] = [POSES[3], (3,), (), (6,), (9, 6)]
     data = dict(zip(measured._fields, zip(measured, shapes, strict=False), strict=False))
-    factors = Factors(_IMU, variables, 9, {**data, "gravity": (gravity, (3,))})
-    factors._noise = noise.Noise("covariance", measured.covariance)
-    return factors
+    noise = Noise("covariance", measured.covariance)
+    return Factors(_IMU, variables, 9, {**data, "gravity": (gravity, (3,))}, noise)
 
 
 def _integrate(samples: Tensor, bias: Tensor, sigmas: tuple[float, float, float]) -> Preintegrated:
@@ -170,14 +172,14 @@ def _imu(*arguments: Tensor) -> Tensor:
 
 
 def _gps(pose: Tensor, position: Tensor, arm: Tensor) -> Tensor:
-    return rigid.to_world(pose, arm) - position
+    return poses.to_world(pose, arm) - position
 
 
 def _linearize_gps(pose: Tensor, position: Tensor, arm: Tensor) -> tuple[Tensor, Tensor]:
-    so, _, phi = rigid.split(pose)
+    so, _, phi = poses.split(pose)
     rotation = so.matrix(so.exp(phi))
     return _gps(pose, position, arm), blocks([[rotation, -so.times_hat(rotation, arm)]], pose)
 
 
-_GPS = Model("gps", _gps, _linearize_gps)
+GPS = Model("gps", _gps, _linearize_gps)
 _IMU = Model("imu", _imu)

@@ -1,25 +1,30 @@
 """Factors for motion planning. A state is a vector of positions, or angles, and then their rates."""
 
-import functools
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import so3
-from ..arm import Arm
-from ..distance_grid import DistanceGrid
 from ..errors import GraphError
-from ..model import Factors, Model, blocks, kind_of
+from ..manifolds import so3
+from ..manifolds.vectors import Vectors
+from ..model.factors import Factors
+from ..model.model import Model, blocks
+from ..model.variables import VariablesLike, space_of
 from ..tensors import as_float_tensor
-from ..variables import Variables
+from .arm import Arm, frames, points_along
+from .distance_grid import DistanceGrid, sample
 
 # The check of a plan takes this many configurations at a time, and at most this many times as many.
 _CHECK_AT_ONCE, _MOST_CHECKS = 16, 4096
 
 
-def smoothness(state: Variables, next_state: Variables, dt: Any, density: Any = 1.0) -> Factors:
+def smoothness(
+    state: VariablesLike, next_state: VariablesLike, dt: Any, density: Any = 1.0
+) -> Factors:
     """A constant-velocity prior: the acceleration is white noise of this spectral `density`.
 
     It brings its own noise. Its cost is the least `integral |acceleration|^2 / (2 density)` of any
@@ -33,8 +38,8 @@ def smoothness(state: Variables, next_state: Variables, dt: Any, density: Any = 
 
 
 def collision(
-    state: Variables,
-    next_state: Variables,
+    state: VariablesLike,
+    next_state: VariablesLike,
     grid: DistanceGrid,
     body: Arm | float = 0.0,
     *,
@@ -57,14 +62,13 @@ def collision(
         raise GraphError(f"collision: this body's state has {2 * due} entries, not {2 * size}")
     if not isinstance(samples, int) or samples < 1 or not margin >= 0:
         raise GraphError("collision: samples must be a positive integer, and margin 0 or more")
-    sweep = _Sweep(grid, body, float(margin), samples)
-    key = (id(grid), id(body) if isinstance(body, Arm) else body, margin, samples)
-    check = ("clearance", sweep.clearance)
-    model = Model("collision", sweep.residual, sweep.linearize, key=key, opaque=True, check=check)
+    arm, radius = (body, body.radius) if isinstance(body, Arm) else (None, float(body))
+    sweep = _Sweep(grid, arm, radius, float(margin), samples)
+    model = Model("collision", sweep, sweep.linearize, opaque=True, clearance=sweep.clearance)
     return Factors(model, [state, next_state], sweep.size(), {})
 
 
-def joint_limits(state: Variables, lower: Any, upper: Any, *, margin: float) -> Factors:
+def joint_limits(state: VariablesLike, lower: Any, upper: Any, *, margin: float) -> Factors:
     """Keeps positions `margin` inside their bounds, each (..., positions). A bound may be infinite.
 
     The residual is by how much they are not. A penalty always yields a little, hence the margin.
@@ -83,7 +87,9 @@ def joint_limits(state: Variables, lower: Any, upper: Any, *, margin: float) -> 
     return factors
 
 
-def speed_limit(state: Variables, maximum: Any, *, margin: float, each: bool = False) -> Factors:
+def speed_limit(
+    state: VariablesLike, maximum: Any, *, margin: float, each: bool = False
+) -> Factors:
     """Keeps the speed `margin` below `maximum`, or with `each` every rate below its (..., rates)."""
     size = _positions(state, "speed_limit")
     data = {"maximum": (maximum, (size,) if each else ()), "margin": (margin, ())}
@@ -92,58 +98,63 @@ def speed_limit(state: Variables, maximum: Any, *, margin: float, each: bool = F
     return Factors(_RATE_LIMITS if each else _SPEED_LIMIT, [state], size if each else 1, data)
 
 
-def reach(state: Variables, arm: Arm, target: Any) -> Factors:
+def reach(state: VariablesLike, arm: Arm, target: Any) -> Factors:
     """Draws an arm's tip to `target`: (..., 3), or (..., 2) for its x and y alone."""
     size = _positions(state, "reach")
     if not isinstance(arm, Arm) or size != len(arm.axes):
         raise GraphError(f"reach: this state needs an Arm of {size} joints")
     dim = 2 if as_float_tensor(target, "target").shape[-1:] == (2,) else 3
-    residual, linearize = functools.partial(_reach, arm), functools.partial(_linearize_reach, arm)
-    model = Model("reach", residual, linearize, key=id(arm), opaque=True)
+    tip = _Reach(arm)
+    model = Model("reach", tip, tip.linearize, opaque=True)
     return Factors(model, [state], dim, {"target": (target, (dim,))})
 
 
-def _positions(state: Variables, name: str, *others: Variables) -> int:
-    kind = kind_of(state, f"{name}: state", is_pose=False)
+def _positions(state: VariablesLike, name: str, *others: VariablesLike) -> int:
+    space = space_of(state, f"{name}: state", Vectors)
     for other in others:
-        kind_of(other, f"{name}: next_state", *kind)
-    if kind.dim % 2:
+        space_of(other, f"{name}: next_state", space)
+    if space.size % 2:
         raise GraphError(
-            f"{name}: a state is positions and then rates, so its length is even, not {kind.dim}"
+            f"{name}: a state is positions and then rates, so its length is even, not {space.size}"
         )
-    return kind.dim // 2
+    return space.size // 2
 
 
 def _weakly_typed(tensor: Tensor, given: Any) -> Any:
     return tensor if isinstance(given, Tensor) else tensor.tolist()
 
 
+@dataclass(frozen=True)
 class _Sweep:
     """A body's distances from a grid's obstacles on the way between two states."""
 
-    def __init__(self, grid: DistanceGrid, body: Arm | float, margin: float, samples: int) -> None:
-        self.grid, self.margin, self.samples = grid, margin, samples
-        self.arm = body if isinstance(body, Arm) else None
-        self.radius = body.radius if isinstance(body, Arm) else float(body)
-        # Points this far apart leave no gap that the margin does not cover.
-        self.spacing = max(self.radius, margin, grid.cell)
+    grid: DistanceGrid
+    arm: Arm | None
+    radius: float
+    margin: float
+    samples: int
+
+    @property
+    def spacing(self) -> float:
+        """Points this far apart leave no gap that the margin does not cover."""
+        return max(self.radius, self.margin, self.grid.cell)
 
     def size(self) -> int:
         if self.arm is None:
             return self.samples
         angles = self.arm.links.new_zeros(len(self.arm.axes))
-        return self.samples * self.arm._points(angles, self.spacing, False)[0].shape[1]
+        return self.samples * points_along(self.arm, angles, self.spacing, False)[0].shape[1]
 
-    def residual(self, state: Tensor, next_state: Tensor) -> Tensor:
+    def __call__(self, state: Tensor, next_state: Tensor) -> Tensor:
         points, _ = self._points(state, next_state, self._shares(state), self.spacing, False)
         return (
-            (self.margin + self.radius - self.grid._sample(points, False)[0]).relu().flatten(0, 1)
+            (self.margin + self.radius - sample(self.grid, points, False)[0]).relu().flatten(0, 1)
         )
 
     def linearize(self, state: Tensor, next_state: Tensor) -> tuple[Tensor, Tensor]:
         shares, size = self._shares(state), len(state) // 2
         points, swing = self._points(state, next_state, shares, self.spacing, True)
-        sampled = self.grid._sample(points, True)
+        sampled = sample(self.grid, points, True)
         depth = (self.margin + self.radius - sampled[0]).relu()
         push = -sampled[1:] * (depth > 0)
         by_position = push if swing is None else (push[:, :, None] * swing).sum(0).transpose(0, 1)
@@ -168,7 +179,7 @@ class _Sweep:
             torch.linspace(0, 1, count + 2).to(state)[:, None, None].split(_CHECK_AT_ONCE)
         ):
             points, _ = self._points(state, next_state, shares, spacing, False)
-            least.append(self.grid._sample(points, False)[0].amin((0, 1)))
+            least.append(sample(self.grid, points, False)[0].amin((0, 1)))
         return torch.stack(least).amin(0) - self.radius
 
     def _shares(self, like: Tensor) -> Tensor:
@@ -182,7 +193,7 @@ class _Sweep:
         positions = state[:size, None] + shares * (next_state - state)[:size, None]
         if self.arm is None:
             return positions[:, None], None
-        points, swing = self.arm._points(positions, spacing, jacobian)
+        points, swing = points_along(self.arm, positions, spacing, jacobian)
         return points[: self.grid.dim], None if swing is None else swing[: self.grid.dim]
 
 
@@ -219,26 +230,35 @@ def _beyond_speed(state: Tensor, maximum: Tensor) -> Tensor:
     return state[len(state) // 2 :].square().sum(0, keepdim=True).clamp(min=1e-30).sqrt() - maximum
 
 
-def _hinge(beyond: Any, *arguments: Tensor) -> Tensor:
-    return (beyond(*arguments[:-1]) + arguments[-1]).relu()
+@dataclass(frozen=True)
+class _Limit:
+    """A hinge on how far a state is `beyond` its limit. The last datum is the margin."""
+
+    beyond: Callable[..., Tensor]
+
+    def __call__(self, *arguments: Tensor) -> Tensor:
+        return (self.beyond(*arguments[:-1]) + arguments[-1]).relu()
+
+    def excess(self, *arguments: Tensor) -> Tensor:
+        return self.beyond(*arguments[:-1]).amax(0)
 
 
-def _excess(beyond: Any, *arguments: Tensor) -> Tensor:
-    return beyond(*arguments[:-1]).amax(0)
+def _limit(name: str, beyond: Callable[..., Tensor]) -> Model:
+    limit = _Limit(beyond)
+    return Model(name, limit, excess=limit.excess)
 
 
-def _limit(name: str, beyond: Any) -> Model:
-    check = ("limit", functools.partial(_excess, beyond))
-    return Model(name, functools.partial(_hinge, beyond), key=beyond.__name__, check=check)
+@dataclass(frozen=True)
+class _Reach:
+    arm: Arm
 
+    def __call__(self, state: Tensor, target: Tensor) -> Tensor:
+        return frames(self.arm, state[: len(self.arm.axes)])[0][: len(target), -1] - target
 
-def _reach(arm: Arm, state: Tensor, target: Tensor) -> Tensor:
-    return arm._frames(state[: len(arm.axes)])[0][: len(target), -1] - target
-
-
-def _linearize_reach(arm: Arm, state: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    by_angles = arm.jacobian(state[: len(arm.axes)].movedim(0, -1)).movedim((-2, -1), (0, 1))
-    return _reach(arm, state, target), blocks([[by_angles[: len(target)], len(arm.axes)]], state)
+    def linearize(self, state: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        joints = len(self.arm.axes)
+        by_angles = self.arm.jacobian(state[:joints].movedim(0, -1)).movedim((-2, -1), (0, 1))
+        return self(state, target), blocks([[by_angles[: len(target)], joints]], state)
 
 
 _SMOOTHNESS = Model("smoothness", _smoothness, _linearize_smoothness)

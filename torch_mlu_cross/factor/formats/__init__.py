@@ -3,8 +3,8 @@
 import os
 
 from ..errors import FileFormatError
-from ..graph import Graph
-from ..variables import Values
+from ..graph import Graph, contents_of
+from ..model.values import Values
 from . import bundles, files, record_reader, record_writer
 from .trajectories import write_kitti, write_tum
 
@@ -41,5 +41,5 @@ def write(path: str | os.PathLike[str], graph: Graph, values: Values | None = No
     Raises:
         GraphError: the graph has a factor for which there is no record.
     """
-    writer = bundles if isinstance(graph._source, bundles.Source) else record_writer
+    writer = bundles if isinstance(contents_of(graph).source, bundles.Source) else record_writer
     files.write_lines(path, writer.lines(graph, graph.guess() if values is None else values))

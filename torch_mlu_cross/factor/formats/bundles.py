@@ -13,9 +13,10 @@ import torch
 
 from ..errors import FileFormatError, GraphError, listed
 from ..factors import camera
-from ..graph import Graph
+from ..graph import Graph, contents_of
+from ..model.values import Values
+from ..model.variables import Variables
 from ..pose import Pose
-from ..variables import Values, Variables
 from .files import MAX_MAGNITUDE, OUT_OF_RANGE, join
 from .records import shown
 
@@ -23,9 +24,10 @@ _FLIP = torch.tensor([1.0, -1.0, -1.0], dtype=torch.float64)
 
 
 class Source(NamedTuple):
-    """The graph's cameras' intrinsics, and for Bundler each point's colour and each view's key."""
+    """The cameras' intrinsics and the count of points, and Bundler's colours and keys of views."""
 
     intrinsics: Variables
+    points: int
     colours: np.ndarray | None
     keys: np.ndarray | None
 
@@ -66,22 +68,29 @@ def read(lines: list[str], path: str, is_bal: bool) -> Graph:
             graph.notes.append(
                 f"the {name} {listed(list(map(str, unused)))} have no observations, and stay put"
             )
-    graph._source = Source(intrinsics, scene.colours, scene.keys)
+    contents_of(graph).source = Source(intrinsics, len(points), scene.colours, scene.keys)
     return graph
 
 
 def lines(graph: Graph, values: Values) -> list[str]:
     """A graph that `read` made, in the format that it came in."""
-    source: Source = graph._source
-    cameras, points = graph.poses, graph.landmarks
-    if len(graph.factors) != 1 or graph.factors[0]._noise or len(cameras) != len(source.intrinsics):
+    contents, cameras, points = contents_of(graph), graph.poses, graph.landmarks
+    source: Source = contents.source
+    entry = contents.store.entries.get(0)
+    if len(graph.factors) != 1 or not entry or entry.measurement.noise:
         raise GraphError(
             "BAL and Bundler files cannot hold the factors or noise added to this graph"
         )
-    seer, seen = (v.ids for v in graph.factors[0].variables[:2])
-    pixels = (graph.factors[0]._data["pixel"] * _FLIP[:2]).tolist()  # type: ignore[operator]
+    if max(cameras.ids) >= len(source.intrinsics) or max(points.ids) >= source.points:
+        raise GraphError("BAL and Bundler files cannot hold the variables added to this graph")
+    # These files number by position, so the gaps that removals have left close up.
+    seer, seen = (
+        np.searchsorted(every.ids, own[entry.kept].ids).tolist()
+        for every, own in zip((cameras, points), graph.factors[0].variables, strict=False)
+    )
+    pixels = (entry.measurement.data["pixel"].tensor * _FLIP[:2])[entry.kept].tolist()
     to_camera = _FLIP[:, None] * values[cameras].inverse().matrix()[:, :3]
-    intrinsics, positions = values[source.intrinsics], values[points].tolist()
+    intrinsics, positions = values[source.intrinsics[cameras.ids]], values[points].tolist()
     if source.colours is None or source.keys is None:
         pose = Pose.from_matrix(to_camera)
         parameters = torch.cat([pose.phi, pose.t, intrinsics], 1).tolist() + positions
@@ -98,9 +107,13 @@ def lines(graph: Graph, values: Values) -> list[str]:
     text = ["# Bundle file v0.3", join(len(cameras), len(points))]
     text += [join(*row) for row in rows.flatten(0, 1).tolist()]
     tracks: list[list[str]] = [[] for _ in positions]
-    for one, point, key, pixel in zip(seer, seen, source.keys.tolist(), pixels, strict=True):
+    for one, point, key, pixel in zip(
+        seer, seen, source.keys[entry.kept].tolist(), pixels, strict=True
+    ):
         tracks[point].append(join(one, int(key), *pixel))
-    for position, colour, track in zip(positions, source.colours.tolist(), tracks, strict=True):
+    for position, colour, track in zip(
+        positions, source.colours[points.ids].tolist(), tracks, strict=True
+    ):
         text += [join(*position), join(*(f"{x:g}" for x in colour)), join(len(track), *track)]
     return text
 

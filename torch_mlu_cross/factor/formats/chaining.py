@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import rigid
+from ..manifolds import poses
 
 
-def chain(poses: Tensor, known: np.ndarray, ends: np.ndarray, measured: Tensor) -> Tensor:
+def chain(guess: Tensor, known: np.ndarray, ends: np.ndarray, measured: Tensor) -> Tensor:
     """Compose edges outward from the `known` poses, by consecutive ids wherever those connect.
 
-    `poses` and `measured` are laid out as in `rigid`, and `ends` is (2, edges). A part with no
+    `guess` and `measured` are laid out as in `manifolds.poses`, and `ends` is (2, edges). A part with no
     known pose has its first at the origin.
     """
     from scipy.sparse import coo_array, csgraph
@@ -38,12 +38,12 @@ def chain(poses: Tensor, known: np.ndarray, ends: np.ndarray, measured: Tensor) 
     pair = np.minimum(child, parent[child]) * count + np.maximum(child, parent[child])
     edge = edge_of_pair[np.searchsorted(pairs, pair)]
     onward = measured[:, edge]
-    backward = rigid.minus(torch.zeros_like(onward), onward)
-    relative = torch.nn.functional.pad(poses, (0, 1))
+    backward = poses.minus(torch.zeros_like(onward), onward)
+    relative = torch.nn.functional.pad(guess, (0, 1))
     relative[:, child] = torch.where(torch.from_numpy(ends[1, edge] == child), onward, backward)
     # Each round doubles how far up the tree a pose is known from.
     while (parent != root).any():
         child = np.flatnonzero(parent != root)
-        relative[:, child] = rigid.plus(relative[:, parent[child]], relative[:, child])
+        relative[:, child] = poses.plus(relative[:, parent[child]], relative[:, child])
         parent = parent[parent]
     return relative[:, :count]

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import noise
 from ..errors import FileFormatError
-from ..factors import geometry
-from ..graph import Graph
-from ..pose import Pose, pack, unpack
-from ..variables import Variables
+from ..factors import geometry, sightings
+from ..graph import Graph, contents_of
+from ..manifolds.groups import pack
+from ..model import noise
+from ..model.variables import Variables
+from ..pose import Pose, unpack
 from . import chaining
 from .records import Rows, parse
 
@@ -54,9 +55,7 @@ class _Reader:
         edges = [(rows, self._ends(rows, "pose"), self._poses(rows)) for rows in self._of("edge")]
         for rows, (first, second), _ in edges:
             rows.require(first != second, "joins a pose to itself")
-        sightings = [
-            (r, self._ends(r, "landmark"), self._sighting(r)) for r in self._of("sighting")
-        ]
+        seen = [(r, self._ends(r, "landmark"), self._sighting(r)) for r in self._of("sighting")]
 
         guess, known = self._vertices("pose", 3 * (self.dim - 1))
         if edges and not known.all():
@@ -65,7 +64,7 @@ class _Reader:
         poses = self.graph.add_poses(unpack(guess), ids=self.places["pose"])
         variables = {"pose": poses}
         if self.places["landmark"]:
-            variables["landmark"] = self._add_landmarks(guess, sightings)
+            variables["landmark"] = self._add_landmarks(guess, seen)
 
         for rows, (first, second), measured in edges:
             consecutive = [abs(i - j) == 1 for i, j in zip(rows.ids(0), rows.ids(1), strict=True)]
@@ -73,8 +72,8 @@ class _Reader:
             trusted = np.array(consecutive) | (rows.tag == "ODOMETRY") & (abs(first - second) == 1)
             between = geometry.between(poses[first], poses[second], measured)
             self.graph.add(between, trusted=trusted, **self._noise(rows))
-        for rows, (first, second), data in sightings:
-            make: Any = geometry.bearing_range if rows.tag == "BR" else geometry.landmark_position
+        for rows, (first, second), data in seen:
+            make: Any = sightings.bearing_range if rows.tag == "BR" else sightings.landmark_position
             self.graph.add(
                 make(poses[first], variables["landmark"][second], *data), **self._noise(rows)
             )
@@ -83,7 +82,9 @@ class _Reader:
         hints = [pair for r in self._of("hint") for pair in zip(r.ids(0), r.ids(1), strict=True)]
         if hints:
             self.graph.notes.append(f"{len(hints)} EQUIV records are hints, and have no cost")
-        self.graph._source = Source(frozenset(rows.tag for rows in self.all_rows), hints)
+        contents_of(self.graph).source = Source(
+            frozenset(rows.tag for rows in self.all_rows), hints
+        )
         return self.graph
 
     def _of(self, *roles: str) -> list[Rows]:
@@ -155,14 +156,14 @@ class _Reader:
         offsets = torch.tensor([sensors[one][2] for one in rows.ids(2)], dtype=torch.float64)
         return [numbers[:, :3], unpack(offsets.T)]
 
-    def _add_landmarks(self, poses: Tensor, sightings: list[Any]) -> Variables:
+    def _add_landmarks(self, poses: Tensor, observations: list[Any]) -> Variables:
         guess, known = self._vertices("landmark", self.dim)
-        for rows, (observer, seen), data in sightings:
+        for rows, (observer, seen), data in observations:
             firsts = np.unique(seen, return_index=True)[1]
             firsts = firsts[~known[seen[firsts]]]
-            model = geometry.BEARING_RANGE if rows.tag == "BR" else geometry.LANDMARK
+            model = sightings.BEARING_RANGE if rows.tag == "BR" else sightings.LANDMARK
             own = [pack(x[firsts]) if isinstance(x, Pose) else x[firsts].t() for x in data]
-            guess[:, seen[firsts]] = geometry.sighted_position(
+            guess[:, seen[firsts]] = sightings.sighted_position(
                 model, poses[:, observer[firsts]], *own
             )
             known[seen] = True

@@ -1,16 +1,22 @@
 """Writes a graph as g2o records, or as TORO or iSAM ones where g2o cannot hold it."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import noise
 from ..errors import GraphError
-from ..factors import geometry
-from ..graph import Graph
-from ..model import Factors
-from ..pose import Pose
-from ..variables import Table, Values, Variables
+from ..factors.geometry import Between
+from ..factors.sightings import BEARING_RANGE, LANDMARK
+from ..graph import Graph, contents_of
+from ..manifolds.vectors import Vectors
+from ..model import noise
+from ..model.table import Selection
+from ..model.values import Snapshot, Values, snapshot_of
+from ..model.variables import Variables, space_of
+from ..pose import POSES, Pose, Poses
+from ..problem.prepared import Entry
 from .files import join
 from .records import RECORDS
 
@@ -25,74 +31,92 @@ _TAGS = {
 
 def lines(graph: Graph, values: Values) -> list[str]:
     """Sensor offsets, vertices, edges and lastly `FIX`, at which GTSAM stops reading."""
-    if graph._batch is not None:
+    if contents_of(graph).precision.format().batched:
         raise GraphError("a file holds one graph, and this is a batch")
     return _Writer(graph, values).lines()
 
 
 class _Writer:
+    """Lists have the poses first, and then the landmarks if there are any."""
+
     def __init__(self, graph: Graph, values: Values) -> None:
-        self.graph = graph
-        self.values = Values(graph._tables, graph._state(values), batched=False)
-        self.poses = graph.poses
-        self.dim = self.poses._table.kind.dim
-        for kind, table in graph._tables.items():
-            if kind.dim != self.dim:
-                raise GraphError(f"a {self.dim}-D file has no record for {kind}")
-            if len(set(table.ids)) < len(table.ids):
-                raise GraphError(f"a file needs distinct ids, and some of these {kind} share one")
-        self.tables = sorted(graph._tables.values(), key=lambda table: not table.kind.is_pose)
+        self.contents = contents = contents_of(graph)
+        self.values = Values(Snapshot(contents.rosters, contents.state(snapshot_of(values)), False))
+        self.dim = space_of(graph.poses, "the poses", Poses).dim
+        tables = {space: table for space, table in contents.tables.items() if len(table.roster)}
+        writable = (POSES[self.dim], Vectors(self.dim))
+        for space in tables.keys() - writable:
+            raise GraphError(f"a {self.dim}-D file has no record for {space}")
+        self.variables: list[Variables] = []
+        self.fixed: list[int] = []
+        for table in (tables[space] for space in writable if space in tables):
+            own, fixed = Variables(Selection(table, table.roster.serials)), table.fixed_entries()
+            if len(set(own.ids)) < len(own):
+                raise GraphError(
+                    f"a file needs distinct ids, and some of these {table.space} share one"
+                )
+            if (fixed != fixed[0]).any():
+                raise GraphError(f"no record holds {table.space} that are fixed in some entries")
+            self.variables.append(own)
+            self.fixed += own[fixed[0]].ids
         self.sensors: dict[tuple[float, ...], int] = {}
 
         self.dialect = self._choose_dialect()
         self.tags = _TAGS[self.dialect, self.dim]
 
     def _choose_dialect(self) -> str:
-        source: frozenset[str] = getattr(self.graph._source, "tags", frozenset())
-        ids = [set(table.ids) for table in self.tables]
+        source: frozenset[str] = getattr(self.contents.source, "tags", frozenset())
+        ids = [set(own.ids) for own in self.variables]
         shared = set.intersection(*ids) if len(ids) == 2 else set()
-        fixed = {table.ids[index] for table in self.tables for index in table.fixed}
-        if shared and (not source or shared & fixed):
+        if shared and (not source or shared.intersection(self.fixed)):
             raise GraphError(
                 f"g2o has one set of ids, and {min(shared)} is both a pose and a landmark: "
                 "give add_vectors other ids"
             )
-        has_bearings = any(f._model == geometry.BEARING_RANGE for f in self.graph._added)
-        if self.dim == 3 or "EDGE_SE2" in source or not (shared or has_bearings):
+        models = {entry.measurement.model for entry in self.contents.store.entries.values()}
+        if self.dim == 3 or "EDGE_SE2" in source or not (shared or BEARING_RANGE in models):
             return "g2o"
         return "isam" if "ODOMETRY" in source else "toro"
 
     def lines(self) -> list[str]:
-        edges = [line for factors in self.graph._added for line in self._edges(factors)]
+        edges = [
+            line for entry in self.contents.store.entries.values() for line in self._edges(entry)
+        ]
         sensors = [join("PARAMS_SE3OFFSET", one, *offset) for offset, one in self.sensors.items()]
-        vertices = [line for table in self.tables for line in self._vertices(table)]
-        hints = getattr(self.graph._source, "hints", []) if self.dialect == "toro" else []
-        fixed = [table.ids[index] for table in self.tables for index in sorted(table.fixed)]
-        ending = [join("EQUIV", *pair) for pair in hints] + [join("FIX", one) for one in fixed]
+        vertices = [
+            join(tag, one, *row)
+            for tag, own in zip(self.tags, self.variables, strict=False)
+            for one, row in zip(own.ids, _numbers(self.values[own]).tolist(), strict=True)
+        ]
+        hints = getattr(self.contents.source, "hints", []) if self.dialect == "toro" else []
+        ending = [join("EQUIV", *pair) for pair in hints] + [join("FIX", one) for one in self.fixed]
         return sensors + vertices + edges + ending
 
-    def _vertices(self, table: Table) -> list[str]:
-        tag = self.tags[0 if table.kind.is_pose else 1]
-        numbers = _numbers(self.values[Variables(table, np.arange(len(table.ids)))]).tolist()
-        return [join(tag, one, *row) for one, row in zip(table.ids, numbers, strict=True)]
-
-    def _edges(self, factors: Factors) -> list[str]:
-        count, data = factors._trusted.size, factors._data
-        ids = [variables.ids for variables in factors.variables]
+    def _edges(self, entry: Entry) -> list[str]:
+        model, count = entry.measurement.model, entry.measurement.count
+        data = {name: datum.value for name, datum in entry.measurement.data.items()}
+        ids = [
+            Variables(Selection(table, np.broadcast_to(serials, count)[entry.kept])).ids
+            for table, serials in entry.measurement.arguments
+        ]
 
         def rows(tensor: Tensor) -> Tensor:
-            return tensor.detach().cpu().double().expand(count, -1)
+            return tensor.expand(count, -1)[torch.from_numpy(entry.kept)]
 
-        if factors._hard:
+        if entry.hard:
             raise GraphError("no record holds a hard constraint")
-        if factors._model == geometry.BEARING_RANGE:
-            tag, measured = "BR", [data[name].reshape(-1, 1) for name in ("bearing", "distance")]  # type: ignore[union-attr]
-        elif factors._model in (geometry.BETWEEN, geometry.LANDMARK):
-            tag = self.tags[2 if factors._model == geometry.BETWEEN else 3]
-            measured = [_numbers(data["measured"])]
+        if model == BEARING_RANGE:
+            tag, measured = (
+                "BR",
+                [_numbers(data[n]).reshape(-1, 1) for n in ("bearing", "distance")],
+            )
+        elif model == LANDMARK or (
+            isinstance(model.residual, Between) and isinstance(model.residual.space, Poses)
+        ):
+            tag, measured = self.tags[3 if model == LANDMARK else 2], [_numbers(data["measured"])]
         else:
             raise GraphError(
-                f"no record holds a {factors._model.name} factor; "
+                f"no record holds a {model.name} factor; "
                 "write_tum and write_kitti save the trajectory alone"
             )
         if tag == "EDGE_SE3_TRACKXYZ":
@@ -100,21 +124,20 @@ class _Writer:
             ids.append([self.sensors.setdefault(tuple(x), len(self.sensors)) for x in offsets])
         elif "sensor" in data:
             raise GraphError("no 2-D record holds a landmark's sensor offset")
-        numbers = torch.cat([*map(rows, measured), rows(_noise_numbers(factors, tag))], 1).tolist()
+        numbers = torch.cat([*map(rows, measured), rows(_noise_numbers(entry, tag))], 1).tolist()
         return [join(tag, *own, *row) for *own, row in zip(*ids, numbers, strict=True)]
 
 
-def _numbers(value: Pose | Tensor) -> Tensor:
+def _numbers(value: Any) -> Tensor:
     value = value.detach().to("cpu", torch.float64)
     if not isinstance(value, Pose):
         return value
     return torch.cat([value.t, value.phi if value.dim == 2 else value.quaternion_xyzw()], -1)
 
 
-def _noise_numbers(factors: Factors, tag: str) -> Tensor:
-    record, size = RECORDS[tag], factors._size
-    assert size is not None
-    form, value = factors._noise or ("sigmas", torch.ones(size))
+def _noise_numbers(entry: Entry, tag: str) -> Tensor:
+    record, size = RECORDS[tag], entry.size
+    form, value, _ = entry.measurement.noise or noise.Noise("sigmas", torch.ones(size))
     given = noise.Noise(form, value.detach().cpu().double())
     if form == record.form == "sigmas":
         return given.value.expand(*given.value.shape[:-1], size)

@@ -1,102 +1,56 @@
-"""Equality constraints in a linear problem, by an augmented Lagrangian.
-
-The constraints' rows A enter the elimination as stiff springs, which gives K = H + A'A the pattern
-of an ordinary graph. Springs alone would give way. The multipliers take that load off them, and
-are found with the one factorisation of K, until the constraints hold to rounding error.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+"""Steps under hard constraints: sequential quadratic programming with an l1 merit."""
 
 import numpy as np
 
-from ..block_rows import Pattern, spans
-from ..elimination import products
-from ..elimination.triangle import Triangle
-from ..problem import Problem
-
-# How much stiffer a spring is than the cost around it. More needs fewer rounds, and loses digits.
-STIFFNESS = 1e6
-_REFINEMENTS, _MOST_ROUNDS = 3, 100
+from ..problem.problem import Evaluation, Problem
+from . import augmented
+from .linear import LinearSolver
+from .step import Step
 
 
-def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """For each graph."""
-    return np.einsum("gi,gi->g", a, b)
+def step(problem: Problem, evaluation: Evaluation, solver: LinearSolver) -> Step:
+    """The minimum of the linear problem among the steps that meet the linearised constraints."""
+    (columns, rows, _), hard, residuals = problem.parts, problem.hard_rows, evaluation.residuals
+    with problem.stopwatch("elimination"):
+        gradient = problem.transposed_times(evaluation, ~hard * residuals)
+        change, multipliers = _system(problem, evaluation, solver).solve(gradient, residuals)
+        image = problem.times(evaluation, change)
+    decrement = 0.5 * rows.dot(~hard * image, image)
+    # Any penalty above the multiplier makes this a descent. The second term, the cost's own
+    # curvature along the row, is for a graph that has no cost and so no multipliers.
+    curvature = hard * solver.row_weights**2 / augmented.PENALTY_RATIO
+    penalties = 2 * np.abs(multipliers) + curvature * np.abs(residuals)
+    penalty_saved = rows.dot(penalties, np.abs(residuals) - np.abs(residuals + image))
+    return Step(
+        change,
+        decrement + columns.dot(change * solver.added, change),
+        penalty_saved - columns.dot(gradient, change) - decrement,
+        gradient + problem.transposed_times(evaluation, multipliers),
+        multipliers,
+        penalties,
+    )
 
 
-def row_scale(problem: Problem, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Factors that make springs of the hard rows and leave the others, and the cost's diagonal."""
-    pattern, hard, squares = problem.structure.pattern, problem.hard_rows, values**2
-    diagonal = products.transposed_times(pattern, squares, np.tile(1.0 * ~hard, (len(values), 1)))
-    # A variable with little or no cost of its own is given a typical one.
-    logs = np.log(diagonal, where=diagonal > 0, out=np.zeros(diagonal.shape))
-    typical = np.exp(logs.sum(1) / np.maximum((diagonal > 0).sum(1), 1))[:, None]
-    diagonal = np.where(diagonal > 0, np.maximum(diagonal, 1e-3 * typical), typical)
-    compliance = products.times(pattern, squares, 1 / diagonal)
-    return np.where(hard & (compliance > 0), np.sqrt(STIFFNESS / compliance), 1.0), diagonal
+def second_order_correction(
+    solver: LinearSolver, origin: Evaluation, trial: Evaluation, length: np.ndarray
+) -> np.ndarray:
+    """The least change that undoes what the constraints' curvature did over a step of `length`.
+
+    That violation can make a good step look bad, which is Maratos' effect.
+    """
+    problem = solver.problem
+    expected = (1 - problem.parts.rows.spread(length)) * origin.residuals
+    violation = np.nan_to_num(trial.residuals - expected)
+    with problem.stopwatch("elimination"):
+        return _system(problem, origin, solver).solve(np.zeros(problem.held.shape), violation)[0]
 
 
-def scale_rows(pattern: Pattern, values: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """The `VAL` of the matrix with each scalar row multiplied."""
-    rows, columns = pattern.blocks
-    heights = pattern.heights[rows]
-    lines = spans(np.cumsum(pattern.heights)[rows] - heights, heights)
-    return values * np.repeat(scale[:, lines], np.repeat(pattern.widths[columns], heights), 1)
+def _system(problem: Problem, evaluation: Evaluation, solver: LinearSolver) -> augmented.KKTSystem:
+    hard = problem.hard_rows
 
+    def hessian(x: np.ndarray) -> np.ndarray:
+        image = ~hard * problem.times(evaluation, x)
+        return problem.transposed_times(evaluation, image) + solver.added * x
 
-@dataclass
-class System:
-    """`H x + A' y = -gradient` and `A x = -violation`, where `triangle` factorises K."""
-
-    problem: Problem
-    values: np.ndarray
-    row_scale: np.ndarray
-    triangle: Triangle
-    curvature: Callable[[np.ndarray], np.ndarray]
-
-    def solve(self, gradient: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """x and the multipliers. The hard rows of `residuals` are the violation."""
-        self._springs = self.problem.hard_rows * self.row_scale
-        x, y = np.zeros(gradient.shape), np.zeros(residuals.shape)
-        for _ in range(_REFINEMENTS):
-            gap = self._springs * residuals + self._stretch(x)
-            x -= self._inverse(gradient + self.curvature(x) + self._pull(y + gap))
-            more_x, more_y = self._close(self._springs * residuals + self._stretch(x))
-            x, y = x + more_x, y + more_y
-        return x, self._springs * y
-
-    def _close(self, gap: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Conjugate residuals on `A K^-1 A' y = gap`, whose eigenvalues are nearly all close to 1.
-
-        Unlike conjugate gradients it settles on a compromise if constraints contradict each other.
-        """
-        x, y = np.zeros(self.problem.held.shape), np.zeros(gap.shape)
-        direction, shift, image = y, x, y
-        goal, previous = 1e-12 * dot(gap, gap), np.ones(len(gap))
-        for _ in range(_MOST_ROUNDS):
-            if not (dot(gap, gap) > goal).any():
-                break
-            gap_shift = self._inverse(self._pull(gap))
-            gap_image = self._stretch(gap_shift)
-            reach = dot(gap, gap_image)
-            going = (dot(gap, gap) > goal) & (reach > 1e-9 * dot(gap, gap))
-            if not going.any():
-                break
-            carried = np.where(going, reach / previous, 0.0)[:, None]
-            direction, shift = gap + carried * direction, gap_shift + carried * shift
-            image, previous = gap_image + carried * image, reach
-            length = np.where(going, reach / dot(image, image), 0.0)[:, None]
-            x, y, gap = x - length * shift, y + length * direction, gap - length * image
-        return x, y
-
-    def _inverse(self, right: np.ndarray) -> np.ndarray:
-        return np.where(self.problem.held, 0.0, self.triangle.solve(right))
-
-    def _stretch(self, x: np.ndarray) -> np.ndarray:
-        return self._springs * products.times(self.problem.structure.pattern, self.values, x)
-
-    def _pull(self, y: np.ndarray) -> np.ndarray:
-        return products.transposed_times(
-            self.problem.structure.pattern, self.values, self._springs * y
-        )
+    weights = hard * solver.row_weights
+    return augmented.KKTSystem(problem, evaluation, weights, hessian, solver.solve)

@@ -4,28 +4,30 @@ import functools
 
 import numpy as np
 
-from ..elimination.compiled import one_blas_thread
-from ..elimination.inverse import SelectedInverse
 from ..errors import GraphError
-from ..problem import Point, Problem
-from . import linear
+from ..problem.problem import Problem
+from ..sparse.compiled import one_blas_thread
+from ..sparse.inverse import SelectedInverse
+from .descent import Outcome
+from .linear import Cholesky
 
 
 class Covariances:
     """Both methods take scalar columns, and put an axis for the graphs first."""
 
-    def __init__(self, problem: Problem, point: Point, elimination: str) -> None:
+    def __init__(self, problem: Problem, outcome: Outcome) -> None:
+        here, method = outcome.evaluation, type(outcome.solver) if outcome.solver else Cholesky
         if problem.is_constrained:
             raise GraphError("covariances are not available for a graph with hard constraints")
         with one_blas_thread(), np.errstate(all="ignore"):
-            if point.values is None:
-                point = problem.evaluate(point.state, jacobian=True)
-            self._triangle, least = linear.factorize(problem, point, None, elimination)[:2]
-        if least.any():
+            if here.jacobian is None:
+                here = problem.evaluate(here.state, jacobian=True)
+            solver = method(problem, here)
+        if solver.forced_damping.any():
             raise GraphError(
                 "there is no covariance at these values: the linearisation is singular"
             )
-        self._free = ~problem.held
+        self._triangle, self._free = solver.triangle, ~problem.held
 
     def of_each(self, scalars: np.ndarray) -> np.ndarray:
         """For (variables, size) columns."""

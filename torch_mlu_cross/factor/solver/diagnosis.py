@@ -7,18 +7,20 @@ resists is worked out, and tried on J itself, which is twice as exact as J'J.
 import numpy as np
 import torch
 
-from .. import rigid
-from ..elimination import products
 from ..errors import UnderconstrainedError, listed
-from ..problem import Point, Problem
-from ..variables import State
-from . import constraints, linear
-from .constraints import dot
+from ..model.table import State
+from ..problem.problem import Evaluation, Problem
+from . import linear, weak_points
 from .descent import Outcome
+from .free_motions import free_motions
 
 # As a share of the diagonal. In float32 the noise in J lifts a zero pivot well above float64's.
 _SUSPICIOUS_PIVOT = 1e-8
+# The constraints' weights lower every pivot's share, by up to `augmented.PENALTY_RATIO`.
+_SUSPICIOUS_UNDER_CONSTRAINTS = 1e-12
 _ROUNDS = 30
+# A variable takes part in a null direction of length 1 if one of its entries is above this.
+_INVOLVED = 1e-6
 
 
 def require_enough_rows(problem: Problem, state: State) -> None:
@@ -28,53 +30,62 @@ def require_enough_rows(problem: Problem, state: State) -> None:
     if lonely.any():
         names = columns.labels(np.flatnonzero(lonely))
         raise UnderconstrainedError(f"no factor constrains {listed(names)}", tuple(names))
-    rows = int(structure.pattern.heights.sum())
-    unknowns = int(columns.widths[~structure.fixed].sum() - problem.held[0].sum())
+    rows, unknowns = int(structure.pattern.heights.sum()), int((~problem.still[0]).sum())
     if rows < unknowns:
-        names = _undetermined(problem, problem.evaluate(state, jacobian=True), True)
+        here = problem.evaluate(state, jacobian=True)
+        loose = _undetermined(problem, here, np.ones((1, 1), bool))[0]
+        names = columns.labels(np.flatnonzero(columns.any_of(loose)))
         raise UnderconstrainedError(
-            f"the graph has fewer residuals ({rows}) than unknowns ({unknowns}), "
-            f"which leaves {listed(names) or 'some variables'} undetermined",
+            f"the graph has fewer residuals ({rows}) than unknowns ({unknowns}), which leaves "
+            f"{listed(names) or 'some variables'} undetermined{free_motions(problem, here, 0, loose)}",
             tuple(names),
         )
 
 
-def check(problem: Problem, outcome: Outcome) -> np.ndarray:
-    """Raise `UnderconstrainedError` if the solution is not the only one nearby.
+def check(problem: Problem, outcome: Outcome) -> None:
+    """Mark as failed the graphs whose solution is not the only one nearby, or cannot be trusted.
 
-    Returns the graphs that are determined, but too badly conditioned for the elimination used.
+    Raises:
+        UnderconstrainedError: no graph of the batch is determined.
     """
-    if outcome.factorization is None:
-        return np.zeros(problem.form.graphs, bool)
-    triangle, least = outcome.factorization[:2]
-    weakest = np.where(least > 0, 0.0, triangle.weakest)
-    # The constraints' springs lower every pivot's share by their stiffness.
-    suspicious = weakest < _SUSPICIOUS_PIVOT * (1e-4 if problem.is_constrained else 1)
-    suspicious &= np.isfinite(outcome.point.cost) & np.isfinite(triangle.diagonal).all(1)
-    if suspicious.any():
-        with problem.stopwatch("elimination"):
-            names = _undetermined(problem, problem.evaluate(outcome.point.state, True), suspicious)
-        if names:
-            raise UnderconstrainedError(
-                f"the factors do not determine {listed(names)}: "
-                "add a measurement or a prior, or fix a variable",
-                tuple(names),
-            )
-    return suspicious & outcome.factorization.is_unsure
+    solver, columns = outcome.solver, problem.structure.columns
+    if solver is None:
+        return
+    limit = _SUSPICIOUS_UNDER_CONSTRAINTS if problem.is_constrained else _SUSPICIOUS_PIVOT
+    suspicious = (solver.forced_damping > 0) | (solver.weakest < limit)
+    suspicious &= np.isfinite(problem.parts.factors.sum(outcome.evaluation.costs))
+    suspicious &= np.isfinite(problem.parts.columns.sum(solver.triangle.diagonal))
+    if not suspicious.any():
+        return
+    unsure = (suspicious & solver.is_unsure).any(1)
+    outcome.reasons[unsure] = "failed"
+    outcome.messages[unsure] = f"the problem is too badly conditioned for {solver.name}"
+    with problem.stopwatch("elimination"):
+        here = problem.evaluate(outcome.state, jacobian=True)
+        loose = _undetermined(problem, here, suspicious)
+    for graph in np.flatnonzero(loose.any(1)).tolist():
+        names = columns.labels(np.flatnonzero(columns.any_of(loose[graph])))
+        message = (
+            f"the factors do not determine {listed(names)}: add a measurement or a prior, or fix a "
+            f"variable{free_motions(problem, here, graph, loose[graph])}"
+        )
+        if loose.any(1).all():
+            raise UnderconstrainedError(message, tuple(names))
+        outcome.reasons[graph], outcome.messages[graph] = "failed", message
 
 
 def scene_notes(problem: Problem, state: State) -> list[str]:
     """What a user should know of a scene's points."""
-    structure, columns = problem.structure, problem.structure.columns
-    if not structure.points.any():
-        return []
-    # Only the weak points are damped, so any of a point's three scalars tells.
-    damping = linear.weak_point_damping(problem, problem.evaluate(state, jacobian=True))
-    weak, behind = damping[:, columns.starts[:-1]].any(0), np.zeros(len(columns), bool)
-    for group, own in zip(problem.groups, structure.group_columns, strict=True):
-        if group.model.symmetry == "similarity":
-            depth = rigid.to_local(*group.gather(state)[:2])[2]
-            behind[own[(depth <= 0).any(0).cpu().numpy(), 1]] = True
+    columns = problem.structure.columns
+    weak, behind = np.zeros(len(columns), bool), np.zeros(len(columns), bool)
+    if problem.points.any():
+        damping = weak_points.damping(problem, problem.evaluate(state, jacobian=True))
+        weak = columns.any_of(damping > 0)
+    for batch, own in problem.with_columns():
+        if batch.model.depth and batch.symmetry:
+            depth = batch.model.depth(*batch.gather(state), *batch.data)
+            points = [k for k in batch.symmetry.moving if batch.spaces[k].is_position]
+            behind[own[(depth <= 0).any(0).cpu().numpy()][:, points]] = True
     findings = {"seen too weakly to have a depth": weak, "behind a camera that sees it": behind}
     return [
         f"{finding}: {listed(columns.labels(np.flatnonzero(which)))}"
@@ -83,32 +94,31 @@ def scene_notes(problem: Problem, state: State) -> list[str]:
     ]
 
 
-def _undetermined(problem: Problem, point: Point, graphs: np.ndarray | bool) -> list[str]:
-    """The variables that move along a random direction in which no residual changes."""
-    assert point.values is not None
-    pattern, columns = problem.structure.pattern, problem.structure.columns
-    factorization, weak = (
-        linear.factorize(problem, point),
-        linear.weak_point_damping(problem, point),
-    )
-    triangle, values = factorization.triangle, point.values
-    if factorization.row_scale is not None:
-        values = constraints.scale_rows(pattern, values, factorization.row_scale)
-    scale = np.sqrt(np.where(triangle.diagonal > 0, triangle.diagonal, 1.0))
-    free = np.repeat(~problem.structure.fixed, columns.widths) & ~problem.held
-    direction = np.random.default_rng(0).standard_normal(scale.shape) * free / scale
+def _undetermined(problem: Problem, here: Evaluation, among: np.ndarray) -> np.ndarray:
+    """(graphs, columns): what moves along a random direction in which no residual changes.
+
+    Only the parts `among` are searched.
+    """
+    columns, rows, _ = problem.parts
+    solver, weak = linear.Cholesky(problem, here), weak_points.damping(problem, here)
+    scale = np.sqrt(np.where(solver.triangle.diagonal > 0, solver.triangle.diagonal, 1.0))
+    direction = np.random.default_rng(0).standard_normal(scale.shape) * ~problem.still / scale
     # One solve brings the weak directions forward. Each round then removes what J can see.
-    direction = triangle.solve(direction * scale**2) * free
+    direction = solver.solve(direction * scale**2)
     exact = (100 * torch.finfo(problem.form.dtype).eps) ** 2
-    found, resisted = np.zeros(scale.shape, bool), np.full(len(scale), np.inf)
+    found, resisted = np.zeros(scale.shape, bool), np.full((1, 1), np.inf)
     for _ in range(_ROUNDS):
-        direction /= np.sqrt(dot(direction * scale, direction * scale))[:, None]
-        change = products.times(pattern, values, direction)
-        before, resisted = resisted, dot(change, change) + dot(weak * direction, direction)
-        null = (resisted < exact) & graphs
-        found[null] = np.abs(direction * scale)[null] > 1e-6
-        if not (resisted < 0.5 * before).any():
+        length = np.sqrt(columns.dot(direction * scale, direction * scale))
+        direction /= columns.spread(np.where(length > 0, length, 1.0))
+        image = solver.row_weights * problem.times(here, direction)
+        before, resisted = (
+            resisted,
+            rows.dot(image, image) + columns.dot(weak * direction, direction),
+        )
+        null = columns.spread((resisted < exact) & among)
+        found = np.where(null, np.abs(direction * scale) > _INVOLVED, found)
+        if not (among & (resisted < 0.5 * before)).any():
             break
-        seen = products.transposed_times(pattern, values, change) + weak * direction
-        direction -= triangle.solve(seen) * free
-    return columns.labels(np.flatnonzero(np.add.reduceat(found.any(0), columns.starts[:-1])))
+        seen = problem.transposed_times(here, solver.row_weights * image) + weak * direction
+        direction -= solver.solve(seen)
+    return found

@@ -1,133 +1,138 @@
-"""Holds what the measurements cannot tell: where each floating part is, and a scene's scale."""
+"""Holds what the measurements cannot tell: where each floating piece is, and a scene's scale.
+
+Each factor names the arguments that move with the world. Those that some factor moves together form
+a piece. A piece floats unless one of its variables is pinned: fixed, or needed still by a factor.
+"""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 import torch
 
-from .. import rigid
 from ..errors import listed
-from ..factors import geometry
-from ..group import Group, take
-from ..problem import Problem
-from ..variables import Kind, State
+from ..manifolds.protocol import Motion, Space
+from ..model.feed import take
+from ..model.table import State
+from ..problem.problem import Problem
+from ..problem.structure import components
+from . import symmetry
 
-_CAMERAS = Kind(True, 3)
+
+class Pieces(NamedTuple):
+    """
+    Attributes:
+        of_column: the piece of each block column, or -1 if no factor moves it.
+        motions: for each piece, those that all its factors ignore.
+        pinned: the block columns that some factor needs still.
+    """
+
+    of_column: np.ndarray
+    motions: np.ndarray
+    pinned: np.ndarray
 
 
 def fix(problem: Problem, state: State, solved: State | None = None) -> tuple[Problem, list[str]]:
-    """The problem with the first pose of each floating part held, and notes that say so.
+    """The problem with the first frame of each floating piece held, and notes that say so.
 
     Custom factors are tried out near `state`, or else at the `solved` values.
     """
-    structure, columns = problem.structure, problem.structure.columns
-    parts, held, notes = structure.parts, problem.held.copy(), []
-    # A camera's intrinsics say nothing of where it is, however well they are known.
-    spatial = np.ones(len(columns), bool)
-    for group, own in zip(problem.groups, structure.group_columns, strict=True):
-        if group.model.symmetry == "similarity":
-            spatial[own[:, 2:]] = False
-    anchored = _anchored_parts(problem, solved or state, spatial, exactly=bool(solved))
-
-    has_factor, pinned = np.diff(structure.neighbours.indptr) > 0, structure.fixed & spatial
-    for kind, own in columns.of_kind.items():
-        if kind.is_pose:
-            firsts = own[np.unique(parts[own], return_index=True)[1]]
-            floating = firsts[~anchored[parts[firsts]] & has_factor[firsts]]
-            held[:, columns.starts[floating][:, None] + np.arange(kind.size)] = True
+    problem = _with_symmetries(problem, solved or state, exactly=bool(solved))
+    pieces, columns = pieces_of(problem), problem.structure.columns
+    pinned = (pieces.pinned | columns.any_of(problem.still[0])) & (pieces.of_column >= 0)
+    held, notes = problem.held.copy(), []
+    # A frame that rules out more motions is preferred, as a pose is to a rotation.
+    frames = sorted((s for s in columns.of_space if s.anchors), key=lambda s: -s.tangent_size)
+    for space in frames:
+        own = columns.of_space[space]
+        own = own[pieces.of_column[own] >= 0]
+        numbers, firsts = np.unique(pieces.of_column[own], return_index=True)
+        floats = (pieces.motions[numbers] & space.anchors) == space.anchors
+        floating = own[firsts[floats & ~np.isin(numbers, pieces.of_column[pinned])]]
+        if len(floating):
+            held[:, columns.starts[floating][:, None] + np.arange(space.tangent_size)] = True
             pinned[floating] = True
-            if len(floating):
-                notes.append(
-                    f"held {listed(columns.labels(floating))} in place, as nothing anchors "
-                    + (
-                        "the graph"
-                        if has_factor[firsts].sum() == 1
-                        else "the connected part of each"
-                    )
-                )
-    if structure.points.any():
-        notes += _hold_scales(problem, state, spatial, pinned, held)
+            what = "the graph" if len(numbers) == 1 else "the connected part of each"
+            notes.append(
+                f"held {listed(columns.labels(floating))} in place, as nothing anchors {what}"
+            )
+    for space in frames:
+        if space.anchors == Motion.RIGID:
+            notes += _hold_scales(problem, space, state, pieces, pinned, held)
     return replace(problem, held=held), notes
 
 
-def rests_on_a_trial(problem: Problem) -> bool:
+def rests_on_a_trial(gauged: Problem, problem: Problem) -> bool:
     """Whether something may be held because a custom factor seemed to be relative."""
-    return bool(problem.held.any()) and any(g.model.symmetry == "unknown" for g in problem.groups)
+    tried = any(batch.model.symmetry is None for batch in problem.batches)
+    return tried and bool((gauged.held != problem.held).any())
 
 
-def _anchored_parts(
-    problem: Problem, state: State, spatial: np.ndarray, exactly: bool
-) -> np.ndarray:
-    """In doubt a part counts as anchored: that ends in an error, and a needless hold would not."""
-    structure = problem.structure
-    parts, anchored = structure.parts, np.zeros(len(spatial), bool)
-    anchored[parts[structure.fixed & spatial]] = True
-    # Custom factors last: they have to be tried out, and a part may be anchored without them.
-    pairs = zip(problem.groups, structure.group_columns, strict=True)
-    for group, own in sorted(pairs, key=lambda pair: pair[0].model.symmetry == "unknown"):
-        touched, symmetry = parts[own[spatial[own].any(1), 0]], group.model.symmetry
-        if symmetry in ("none", "unknown") and not anchored[touched].all():
-            anchored[touched] |= symmetry == "none" or not _is_relative(group, state, exactly)
-    return anchored
+def pieces_of(problem: Problem) -> Pieces:
+    """For a problem that has been through `fix`."""
+    symmetries = [batch.symmetry for batch in problem.batches]
+    return problem.structure.derived("pieces", symmetries, lambda: _find_pieces(problem))
+
+
+def _with_symmetries(problem: Problem, state: State, exactly: bool) -> Problem:
+    dims = {space.world_dim for space in state if space.anchors and space.world_dim}
+    batches = [
+        replace(
+            batch, symmetry=batch.model.symmetry or symmetry.by_trial(batch, state, dims, exactly)
+        )
+        for batch in problem.batches
+    ]
+    return replace(problem, batches=batches)
+
+
+def _find_pieces(problem: Problem) -> Pieces:
+    count = len(problem.structure.columns)
+    moves, pinned = np.zeros(count, bool), np.zeros(count, bool)
+    links, ignored = [np.zeros((2, 0), np.int64)], []
+    for batch, own in problem.with_columns():
+        assert batch.symmetry
+        motions, moving = batch.symmetry
+        pinned[np.delete(own, moving, 1)] = True
+        if moving:
+            moves[own[:, moving]] = True
+            links += [own[:, [moving[0], other]].T for other in moving[1:]]
+            ignored.append((own[:, moving[0]], motions))
+    first, second = np.concatenate(links, 1)
+    number, labels = components(
+        scipy.sparse.coo_array((np.ones(len(first)), (first, second)), (count, count))
+    )
+    of_piece = np.full(number, Motion.SIMILARITY.value)
+    for touched, motions in ignored:
+        of_piece[labels[touched]] &= motions.value
+    return Pieces(np.where(moves, labels, -1), of_piece, pinned)
 
 
 def _hold_scales(
-    problem: Problem, state: State, spatial: np.ndarray, pinned: np.ndarray, held: np.ndarray
+    problem: Problem,
+    space: Space,
+    state: State,
+    pieces: Pieces,
+    pinned: np.ndarray,
+    held: np.ndarray,
 ) -> list[str]:
-    """Where only cameras measure a part and one alone is pinned, hold the farthest one's distance."""
-    structure, columns = problem.structure, problem.structure.columns
-    parts, has_scale, pinned = structure.parts, np.zeros(len(columns), bool), pinned.copy()
-    for group, own in zip(problem.groups, structure.group_columns, strict=True):
-        if group.model == geometry.POSE_PRIOR:
-            pinned[own] = True
-        elif group.model.symmetry != "similarity":
-            has_scale[parts[own[spatial[own].any(1), 0]]] = True
-    cameras, notes = columns.of_kind[_CAMERAS], []
-    alone = (np.bincount(parts[pinned], minlength=len(columns)) == 1) & ~has_scale
-    for origin in np.flatnonzero(pinned[cameras] & alone[parts[cameras]]):
-        others = np.flatnonzero((parts[cameras] == parts[cameras[origin]]) & ~pinned[cameras])
+    """A piece that is blind to scale can grow about its one pinned pose. Hold the farthest other."""
+    columns, dim, notes = problem.structure.columns, space.world_dim, []
+    own = columns.of_space[space]
+    piece = pieces.of_column[own]
+    pins = np.bincount(pieces.of_column[pinned], minlength=len(pieces.motions))
+    grows = (pins == 1) & ((pieces.motions & Motion.SCALE.value) > 0)
+    assert dim
+    for centre in np.flatnonzero(pinned[own] & grows[piece]):
+        others = np.flatnonzero((piece == piece[centre]) & ~pinned[own])
         if len(others):
-            centre = state[_CAMERAS][:3, :, origin, None]
-            # As each camera sees it, because that is the frame of the camera's steps.
-            baselines = rigid.to_local(take(state[_CAMERAS], others), centre).abs()
-            camera, axis = np.divmod(
-                baselines.permute(1, 2, 0).flatten(1).argmax(1).cpu().numpy(), 3
-            )
-            held[np.arange(len(held)), columns.starts[cameras[others[camera]]] + axis] = True
-            names = listed(columns.labels(cameras[others[camera]]))
+            x, about = take(state[space], others), state[space][:, :, centre, None]
+            # Doubling about c is doubling about the origin, and then a shift by -c.
+            shift = torch.cat([-about[:dim], torch.zeros_like(about[dim:])])
+            steps = space.local(x, space.moved(x, shift, 2.0))[:dim].abs()
+            best = steps.permute(1, 2, 0).flatten(1).argmax(1).cpu().numpy()
+            chosen = own[others[best // dim]]
+            held[np.arange(len(held)), columns.starts[chosen] + best % dim] = True
+            names = listed(columns.labels(chosen))
             notes.append(f"held one coordinate of {names}, as nothing gives the scene a scale")
     return notes
-
-
-def _is_relative(group: Group, state: State, exactly: bool) -> bool:
-    """Whether the residuals stay the same when all poses move, with or without the vectors."""
-    kind = next((kind for kind in group.kinds if kind.is_pose), None)
-    if kind is None:
-        return False
-    generator = torch.Generator().manual_seed(0)
-
-    def noise_like(x: torch.Tensor) -> torch.Tensor:
-        return torch.randn(x.shape, generator=generator, dtype=x.dtype, device="cpu").to(x.device)
-
-    # Away from the guess, which is often all zeros and so looks more symmetric than it is.
-    arguments = [x + (0 if exactly else 0.1) * noise_like(x) for x in group.gather(state)]
-    motion = noise_like(state[kind][:, :1, :1])
-    before = group.model.residual(*arguments, *group.data)
-    # Residuals have any unit and offset, so the yardstick is what a motion of each variable does.
-    shaken = group.model.residual(*(x + noise_like(x) for x in arguments), *group.data)
-    yardstick = (shaken - before).abs().nan_to_num(0, 0).amax((1, 2), keepdim=True)
-    epsilon = torch.finfo(before.dtype).eps
-    slack = epsilon**0.4 * yardstick + 8 * epsilon * before.abs()
-    for point_kind in (None, Kind(False, kind.dim)):
-        moved = [
-            rigid.plus(motion, x)
-            if k == kind
-            else rigid.to_world(motion, x)
-            if k == point_kind
-            else x
-            for k, x in zip(group.kinds, arguments, strict=True)
-        ]
-        after = group.model.residual(*moved, *group.data)
-        if not ((after - before).abs() > slack).any():
-            return True
-    return False

@@ -7,10 +7,19 @@ from dataclasses import dataclass
 from ..errors import GraphError
 
 _METHODS = ("gauss-newton", "levenberg-marquardt")
+_DEFAULT_TOLERANCE = 1e-9
+# A gradient is that of the exact solution, so while iterations last the solve goes closer to it.
+_GRADIENT_TOLERANCE = 1e-14
 
 
 @dataclass(frozen=True)
 class Options:
+    """
+    Attributes:
+        differentiable: a gradient of the solution is wanted.
+        each_factor: a step must be negligible for the factors one by one, and not only in sum.
+    """
+
     method: str = "gauss-newton"
     max_iterations: int = 200
     tolerance: float | None = None
@@ -19,6 +28,7 @@ class Options:
     elimination: str | None = None
     constraint_tolerance: float = 1e-10
     differentiable: bool = False
+    each_factor: bool = True
 
     def __post_init__(self) -> None:
         if self.method not in _METHODS:
@@ -35,7 +45,20 @@ class Options:
     @classmethod
     def rough(cls, max_iterations: int, tolerance: float) -> "Options":
         """For a descent whose result is only a start."""
-        return cls(max_iterations=max_iterations, tolerance=tolerance, elimination="cholesky")
+        return cls(
+            "gauss-newton", max_iterations, tolerance, elimination="cholesky", each_factor=False
+        )
+
+    @property
+    def required(self) -> float:
+        """The tolerance that counts as converged once the iterations have run out."""
+        return _DEFAULT_TOLERANCE if self.tolerance is None else self.tolerance
+
+    @property
+    def target(self) -> float:
+        """The tolerance at which a descent stops by itself."""
+        polishing = self.differentiable and self.tolerance is None
+        return _GRADIENT_TOLERANCE if polishing else self.required
 
     def report(self, text: str) -> None:
         if self.progress:

@@ -8,48 +8,65 @@ import collections
 
 import numpy as np
 
-from ..elimination.triangle import Triangle
-from .constraints import dot
-from .linear import Step
+from ..problem.parts import Segments
+from .linear import LinearSolver
+from .step import Step
 
 _MEMORY = 12
+# Secants describe the minimum only near it: where the decrement is below this share of the cost.
+_CLOSE = 1e-2
+# A descent creeps after so many steps in a row whose decrement is above this share of the last.
+# One or two such steps are common on the way into a minimum where Gauss-Newton is fast.
+_SLOW, _CREEPING_STEPS = 0.1, 3
 
 
 class Secants:
-    def __init__(self) -> None:
+    def __init__(self, columns: Segments) -> None:
+        self._columns, self._slow_steps = columns, np.zeros((1, 1), int)
         # Each step, the change in gradient over it, and one over their product, or 0 if unusable.
         self._pairs: collections.deque[tuple[np.ndarray, ...]] = collections.deque(maxlen=_MEMORY)
         self._pending: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
-    def record(self, step: Step, length: np.ndarray, usable: np.ndarray) -> None:
-        """Note the step just taken. A graph for which it is not `usable` forgets all its steps."""
+    def record(self, step: Step, length: np.ndarray, cost: np.ndarray) -> None:
+        """Note that `length` of an undamped step was taken. A part with none forgets all its steps."""
+        usable, spread = (length > 0) & (step.decrement < _CLOSE * cost), self._columns.spread
         for *_, weight in self._pairs:
             weight[~usable] = 0
-        change = np.where(usable[:, None], length[:, None] * step.change, 0.0)
-        self._pending = (change, step.gradient, usable) if usable.any() else None
+        self._pending = None
+        if usable.any():
+            change = np.where(spread(usable), spread(length) * step.change, 0.0)
+            self._pending = change, step.gradient, usable
 
-    def improve(self, step: Step, triangle: Triangle, held: np.ndarray, slow: np.ndarray) -> Step:
-        """The Gauss-Newton `step`, corrected for the graphs that are `slow`."""
+    def improve(self, step: Step, solver: LinearSolver, last_decrement: np.ndarray) -> Step:
+        """The Gauss-Newton `step`, corrected where the descent creeps.
+
+        `last_decrement` is infinite where the last step was not taken, or either step is damped.
+        """
+        dot, spread = self._columns.dot, self._columns.spread
+        slow = (self._slow_steps >= _CREEPING_STEPS) | (step.decrement > _SLOW * last_decrement)
+        self._slow_steps = (self._slow_steps + 1) * (slow & np.isfinite(last_decrement))
+        creeping = self._slow_steps >= _CREEPING_STEPS
         if self._pending:
             change, gradient, usable = self._pending
             turn = np.nan_to_num(step.gradient - gradient)
             product = dot(change, turn)
             self._pairs.append((change, turn, np.where(usable & (product > 0), 1 / product, 0.0)))
             self._pending = None
-        if not slow.any() or not self._pairs:
+        if not creeping.any() or not self._pairs:
             return step
+
+        # The two-loop recursion, with J'J as the first guess of the Hessian.
         direction, shares = -step.gradient, []
         for change, turn, weight in reversed(self._pairs):
             shares.append(weight * dot(change, direction))
-            direction = direction - shares[-1][:, None] * turn
-        direction = np.where(held, 0.0, triangle.solve(direction))
+            direction = direction - spread(shares[-1]) * turn
+        direction = solver.solve(direction)
         for (change, turn, weight), share in zip(self._pairs, reversed(shares), strict=True):
-            direction += (share - weight * dot(turn, direction))[:, None] * change
+            direction += spread(share - weight * dot(turn, direction)) * change
         predicted = -0.5 * dot(step.gradient, direction)
-        better = slow & (predicted > 0)
+        better = creeping & (predicted > 0)
         predicted = np.where(better, predicted, step.predicted)
         # Whichever estimate of the gain is larger decides convergence.
-        size = np.maximum(predicted, step.size)
-        return Step(
-            np.where(better[:, None], direction, step.change), size, predicted, step.gradient
-        )
+        decrement = np.maximum(predicted, step.decrement)
+        change = np.where(spread(better), direction, step.change)
+        return Step(change, decrement, predicted, step.gradient)

@@ -1,0 +1,104 @@
+"""A user's manifold, written for one point, as a `Space`."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import GraphError
+from .protocol import Manifold, Space
+
+
+def as_space(manifold: Any) -> Space:
+    """A built-in manifold as it is, or a user's, checked and batched."""
+    if isinstance(manifold, Space):
+        return manifold
+    if not isinstance(manifold, Manifold):
+        raise GraphError(
+            f"expected a manifold, such as SO3 or an instance of your own, not {manifold!r}"
+        )
+    name = type(manifold).__name__
+    size, tangent_size = (getattr(manifold, one, None) for one in ("size", "tangent_size"))
+    if not (isinstance(size, int) and isinstance(tangent_size, int) and 0 < tangent_size <= size):
+        raise GraphError(
+            f"{name} needs a size and a tangent_size, whole numbers with 0 < tangent_size <= size; "
+            f"got {size!r} and {tangent_size!r}"
+        )
+    space = CustomSpace(manifold)
+    space.identity()
+    return space
+
+
+@dataclass(frozen=True, eq=False)
+class CustomSpace(Space):
+    """Instances of a user's class are one type of variable if their attributes are equal."""
+
+    manifold: Manifold
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return self.manifold.size
+
+    @property
+    def tangent_size(self) -> int:  # type: ignore[override]
+        return self.manifold.tangent_size
+
+    @property
+    def noun(self) -> str:  # type: ignore[override]
+        return type(self.manifold).__name__.lower()
+
+    @property
+    def has_between(self) -> bool:
+        return type(self.manifold).between is not Manifold.between
+
+    def identity(self) -> Tensor:
+        return self._checked("identity", self.manifold.identity(), self.size).double()
+
+    def retract(self, x: Tensor, step: Tensor) -> Tensor:
+        return self._mapped(self.manifold.retract, self.size, x, step)
+
+    def local(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._mapped(self.manifold.local, self.tangent_size, x, y)
+
+    def between(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._mapped(self.manifold.between, self.size, x, y)
+
+    def magnitudes(self, x: Tensor) -> Tensor:
+        """|d local(x, y) / dy| |x|: the step that a relative change of each stored number makes."""
+        step, pull = torch.func.vjp(lambda y: self.local(x, y), x)[:2]
+        rows = torch.eye(len(step), dtype=x.dtype, device=x.device)
+        jacobian = torch.vmap(pull)(rows[..., None, None].expand(-1, *step.shape))[0]
+        return (jacobian * x).abs().sum(1)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CustomSpace) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(type(self.manifold).__name__)
+
+    def __str__(self) -> str:
+        return f"points of {type(self.manifold).__name__}"
+
+    def _key(self) -> Hashable:
+        def comparable(value: Any) -> Any:
+            return (value.shape, value.tolist()) if hasattr(value, "tolist") else value
+
+        attributes = vars(self.manifold).items()
+        return type(self.manifold), tuple((name, comparable(value)) for name, value in attributes)
+
+    def _mapped(self, method: Callable[..., Any], size: int, a: Tensor, b: Tensor) -> Tensor:
+        batch = torch.broadcast_tensors(a[0], b[0])[0].shape
+        rows = (x.expand(-1, *batch).reshape(len(x), -1).T for x in (a, b))
+        if not batch.numel():
+            return a.new_zeros(size, *batch)
+        found = torch.vmap(lambda x, y: self._checked(method.__name__, method(x, y), size))(*rows)
+        return found.T.reshape(size, *batch).to(a.dtype)
+
+    def _checked(self, method: str, value: Any, size: int) -> Tensor:
+        if not isinstance(value, Tensor) or value.shape != (size,):
+            got = tuple(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            name = type(self.manifold).__name__
+            raise GraphError(f"{name}.{method} must return a tensor of shape {(size,)}, not {got}")
+        return value

@@ -1,0 +1,158 @@
+"""Reads the many tensors that a user gave, as they are now, into one tensor for the solver."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import GraphError
+from ..manifolds.groups import Transform, group_of
+
+
+class Format(NamedTuple):
+    """How a graph holds its tensors. They have an axis of `graphs`, even if it is not `batched`."""
+
+    graphs: int
+    batched: bool
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Datum(NamedTuple):
+    """A guess, a measurement or a noise, for one variable or factor or for a row of them.
+
+    Attributes:
+        rank: how many axes are each one's own. None means that all leading axes are there.
+        plain: it came as plain numbers, so it is our copy and has no say in the graph's dtype.
+    """
+
+    value: Tensor | Transform
+    rank: int | None
+    plain: bool
+
+    @classmethod
+    def of(cls, value: Tensor | Transform, rank: int | None, given: Any) -> "Datum":
+        """For the `value` that was made from what the user had `given`."""
+        if isinstance(value, Transform):
+            return cls(value, 1, False)
+        return cls(value, rank, not isinstance(given, Tensor) and not value.requires_grad)
+
+    @property
+    def tensor(self) -> Tensor:
+        """One that has the datum's dtype and device."""
+        return self.value.phi if isinstance(self.value, Transform) else self.value
+
+
+class Layout(NamedTuple):
+    """How a datum covers `count` rows. Data of one layout can be stacked.
+
+    Attributes:
+        leading: its axes for the graphs and the rows, before they are broadcast.
+        own: each row's axes.
+    """
+
+    count: int  # type: ignore[assignment]
+    leading: tuple[int, int]
+    own: tuple[int, ...]
+    stored: tuple[Any, ...]
+    plain: bool
+
+    @classmethod
+    def of(cls, datum: Datum, shape: tuple[int, ...], form: Format, what: str) -> "Layout":
+        """For variables or factors of `shape`, which is () or (n,)."""
+        value, tensor = datum.value, datum.tensor
+        axes = tuple(tensor.shape)
+        if isinstance(value, Transform):
+            axes = (*axes[:-1], group_of(value).size)
+        full = (form.graphs, *shape) if form.batched else shape
+        leading = axes[: len(full) if datum.rank is None else len(axes) - datum.rank]
+        fits = len(leading) == len(full) if datum.rank is None else len(leading) <= len(full)
+        pairs = zip(leading[::-1], full[::-1], strict=False)
+        if not fits or any(m not in (1, n) for m, n in pairs):
+            raise GraphError(f"{what} has shape {axes}, which does not fit {full}")
+        graphs, rows = (1, 1, *leading, *(() if shape else (1,)))[-2:]
+        stored = (type(value), axes, tensor.dtype, tensor.device)
+        own = axes[len(leading) :]
+        return cls(shape[0] if shape else 1, (graphs, rows), own, stored, datum.plain)
+
+
+class Feed:
+    """Data with the same own axes, by rising keys.
+
+    Each read looks at the user's tensors again, because a change through NumPy or `.data` leaves no
+    trace on a tensor. Those of one layout are read in one call, so their number hardly matters.
+    """
+
+    def __init__(self) -> None:
+        self._layouts: dict[int, Layout] = {}
+        self._values: dict[Layout, dict[int, Any]] = {}
+        self._constants: dict[Layout, Tensor] = {}
+
+    def put(self, key: int, value: Tensor | Transform, layout: Layout) -> None:
+        """Add the rows of `key`, or replace them."""
+        if self._layouts.get(key) != layout:
+            self.drop(key)
+            self._layouts[key] = layout
+        self._values.setdefault(layout, {})[key] = value
+        self._constants.pop(layout, None)
+
+    def drop(self, key: int) -> None:
+        vars(self).pop("_order", None)
+        if layout := self._layouts.pop(key, None):
+            self._constants.pop(layout, None)
+            del self._values[layout][key]
+            if not self._values[layout]:
+                del self._values[layout]
+
+    def read(self, form: Format) -> Tensor:
+        """A differentiable copy of all rows, (own axes, graphs, rows)."""
+        parts = [spread(self._stacked(layout), layout, form) for layout in self._values]
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        if self._order is not None:
+            joined = joined.index_select(1, torch.from_numpy(self._order).to(form.device))
+        return components_first(joined)
+
+    def _stacked(self, layout: Layout) -> Tensor:
+        if layout in self._constants:
+            return self._constants[layout]
+        stacked = stack(list(self._values[layout].values()))
+        if layout.plain:
+            self._constants[layout] = stacked
+        return stacked
+
+    @functools.cached_property
+    def _order(self) -> np.ndarray | None:
+        """What takes the rows from the order of their layouts to that of their keys, if need be."""
+        keys = np.concatenate([np.repeat(list(own), x.count) for x, own in self._values.items()])
+        return None if (np.diff(keys) >= 0).all() else np.argsort(keys, kind="stable")
+
+
+def stack(values: list[Any]) -> Tensor:
+    """Data of one layout along a new first axis."""
+    first = values[0]
+    if not isinstance(first, Transform):
+        return torch.stack(values) if len(values) > 1 else first[None]
+    if len(values) > 1:
+        return group_of(first).value_type.stack(values).vector()
+    return first.vector()[None]
+
+
+def spread(stacked: Tensor, layout: Layout, form: Format) -> Tensor:
+    """A `stack` in the graph's format, broadcast to (graphs, rows, own axes)."""
+    stacked = stacked.to(form.device, form.dtype if stacked.is_floating_point() else None)
+    each = stacked.reshape(len(stacked), *layout.leading, *layout.own).transpose(0, 1)
+    return each.expand(form.graphs, -1, layout.count, *layout.own).flatten(1, 2)
+
+
+def components_first(rows: Tensor) -> Tensor:
+    """(graphs, rows, own axes) as (own axes, graphs, rows)."""
+    # Always a copy, so that nothing changes under a result when its inputs do.
+    return rows.movedim((0, 1), (-2, -1)).clone(memory_format=torch.contiguous_format)
+
+
+def take(values: Tensor, index: np.ndarray) -> Tensor:
+    """Pick along the last axis. `gather` is several times as fast there as `index_select`."""
+    at = torch.from_numpy(np.ascontiguousarray(index)).to(values.device)
+    return values.gather(-1, at.expand(*values.shape[:-1], -1))

@@ -1,0 +1,78 @@
+"""`Model`: the computation that like factors share, and what it says of its arguments."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..manifolds.protocol import Motion
+
+
+class Symmetry(NamedTuple):
+    """The residual stays the same under these `motions` of the world.
+
+    Attributes:
+        moving: the arguments that are part of the world, and move with it. The others, such as a
+            camera's intrinsics or the subject of a prior, have to stay as they are.
+    """
+
+    motions: Motion
+    moving: tuple[int, ...]
+
+
+# The residual pins all its arguments.
+ABSOLUTE = Symmetry(Motion.SIMILARITY, ())
+
+
+@dataclass(frozen=True)
+class Model:
+    """Factors whose models are equal, which takes equal `residual`s, are evaluated as one batch.
+
+    Its functions take the variables and then the data, each with its own axes first and then
+    (graphs, factors). Variables are laid out as their manifold stores them.
+
+    Attributes:
+        residual: gives (m, graphs, factors).
+        linearize: gives that and its Jacobian by the variables' steps, (m, their sizes summed,
+            graphs, factors), in a tensor of its own. Left out, autograd does it.
+        symmetry: None if it is not known, and has to be found by trial.
+        opaque: the residual may use tensors that are not among its arguments.
+        clearance: gives each factor's distance from an obstacle, which should be positive.
+        excess: gives by how much each factor is past a limit.
+        depth: gives how far each factor's point is in front of its camera.
+    """
+
+    name: str
+    residual: Callable[..., Tensor]
+    linearize: Callable[..., tuple[Tensor, Tensor]] | None = field(default=None, compare=False)
+    symmetry: Symmetry | None = ABSOLUTE
+    opaque: bool = False
+    clearance: Callable[..., Tensor] | None = field(default=None, compare=False)
+    excess: Callable[..., Tensor] | None = field(default=None, compare=False)
+    depth: Callable[..., Tensor] | None = field(default=None, compare=False)
+
+    @property
+    def is_measurement(self) -> bool:
+        """An obstacle or a limit is none, and so cannot be false."""
+        return not (self.clearance or self.excess)
+
+
+def blocks(rows: Sequence[Sequence[Tensor | int]], like: Tensor) -> Tensor:
+    """A Jacobian from blocks that are (rows, columns, ...). A number is so many zero columns."""
+    heights = [next(len(x) for x in row if isinstance(x, Tensor)) for row in rows]
+    width = sum(x if isinstance(x, int) else x.shape[1] for x in rows[0])
+    whole = like.new_zeros(sum(heights), width, *like.shape[-2:])
+    for band, row in zip(whole.split(heights), rows, strict=True):
+        start = 0
+        for block in row:
+            if isinstance(block, Tensor):
+                band[:, start : start + block.shape[1]] = block
+            start += block if isinstance(block, int) else block.shape[1]
+    return whole
+
+
+def times(matrix: Tensor, vector: Tensor) -> Tensor:
+    """A matrix (m, k, ...) times a vector (k, ...)."""
+    return torch.sum(matrix * vector, 1)

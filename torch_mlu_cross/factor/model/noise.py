@@ -1,0 +1,113 @@
+"""Noise, given in one of three forms, and the whitening that follows from it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import GraphError
+from ..tensors import as_float_tensor
+from .feed import Datum
+
+FORMS = ("sigmas", "covariance", "information")
+
+
+class Noise(NamedTuple):
+    """`value` ends in (m,) or (1,) for sigmas, and otherwise in (m, m)."""
+
+    form: str
+    value: Tensor
+    plain: bool = False
+
+    @property
+    def datum(self) -> Datum:
+        return Datum(self.value, 1 if self.form == "sigmas" else 2, self.plain)
+
+
+def choose(size: int, **forms: Any) -> Noise | None:
+    """The one form that was given for residuals of `size` entries, or None."""
+    given = [form for form in FORMS if forms.get(form) is not None]
+    if len(given) > 1:
+        raise GraphError(f"give the noise in one form, not as {' and '.join(given)}")
+    if not given:
+        return None
+    form, value = given[0], as_float_tensor(forms[given[0]], given[0])
+    if form == "sigmas":
+        value = value[None] if value.dim() == 0 else value
+        if value.shape[-1] not in (1, size):
+            raise GraphError(
+                f"sigmas must be a number or end in an axis of {size} or 1, for residuals of "
+                f"{size} entries; got {tuple(value.shape)}"
+            )
+    elif value.shape[-2:] != (size, size):
+        raise GraphError(f"{form} must end in ({size}, {size}); got {tuple(value.shape)}")
+    return Noise(form, value, Datum.of(value, None, forms[form]).plain)
+
+
+def whitener(form: str, value: Tensor) -> tuple[Tensor, Tensor]:
+    """W with W'W the information, and where the noise is not valid. Matrix axes come first.
+
+    W is (m, ...), a diagonal, for sigmas, and otherwise (m, m, ...) and upper triangular.
+    """
+    if form == "sigmas":
+        return 1 / value, ~((value > 0) & value.isfinite()).all(0)
+    root, invalid = _upper_root(value)
+    if form == "information":
+        return root, invalid
+    invalid = invalid | (root.diagonal() == 0).any(-1)
+    if invalid.any():
+        return root, invalid
+    inverse = torch.linalg.inv(value.movedim((0, 1), (-2, -1)).double())
+    return _upper_root(inverse.movedim((-2, -1), (0, 1)).to(value.dtype))
+
+
+def requirement(form: str) -> str:
+    """What valid noise is like, for messages."""
+    return {
+        "sigmas": "positive and finite",
+        "covariance": "symmetric and positive definite",
+        "information": "symmetric and positive semi-definite",
+    }[form]
+
+
+def whiten(weights: Tensor, residuals: Tensor) -> Tensor:
+    """W times `residuals`, which is (m, graphs, n)."""
+    return weights * residuals if weights.dim() == 3 else (weights * residuals).sum(1)
+
+
+def whiten_in_place(weights: Tensor, jacobian: Tensor) -> None:
+    """The same for (m, columns, graphs, n), where a fresh array's page faults would cost most."""
+    if weights.dim() == 3:
+        jacobian.mul_(weights[:, None])
+        return
+    for k, row in enumerate(jacobian):
+        jacobian[:k].addcmul_(weights[:k, k, None], row)
+        row.mul_(weights[k, k])
+
+
+def information(noise: Noise, size: int) -> Tensor:
+    """The information matrices, (..., size, size)."""
+    if noise.form == "sigmas":
+        return torch.diag_embed(noise.value.expand(*noise.value.shape[:-1], size) ** -2)
+    return noise.value if noise.form == "information" else torch.linalg.inv(noise.value)
+
+
+def _upper_root(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Cholesky across the whole batch at once, which lets a zero pivot through as a zero row."""
+    diagonal = matrix.detach().diagonal().movedim(-1, 0).abs()
+    scale = diagonal.sqrt()
+    skew = (matrix - matrix.transpose(0, 1)).detach()
+    invalid = ~(skew.abs() <= 1e-3 * scale[:, None] * scale).flatten(0, 1).all(0)
+    # A singular matrix that was printed with six digits is indefinite by about this much.
+    slack, tiny = 1e-5, 4 * torch.finfo(matrix.dtype).eps
+    rest, rows = 0.5 * (matrix + matrix.transpose(0, 1)), []
+    for k in range(len(matrix)):
+        pivot = rest[0, 0]
+        vanishes = pivot <= tiny * diagonal[k]
+        if vanishes.any():
+            too_large = rest[0].abs() > slack**0.5 * scale[k] * scale[k:]
+            invalid = invalid | (vanishes & ((pivot < -slack * diagonal[k]) | too_large.any(0)))
+        row = rest[0] * pivot.masked_fill(vanishes, torch.inf).rsqrt()
+        rows.append(torch.cat([row.new_zeros(k, *row.shape[1:]), row]))
+        rest = rest[1:, 1:].addcmul(row[1:, None], row[1:], value=-1)
+    return torch.stack(rows), invalid

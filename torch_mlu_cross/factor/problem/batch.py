@@ -1,0 +1,113 @@
+"""Like factors as one batch of tensors, and their evaluation in torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..manifolds.protocol import Space
+from ..model import losses, noise
+from ..model.feed import take
+from ..model.losses import CustomLoss, Loss
+from ..model.model import Model, Symmetry
+from ..model.table import State
+
+
+@dataclass(frozen=True)
+class FactorBatch:
+    """Factors with one model, noise form and loss. Tensors end in the axes (graphs, factors).
+
+    Attributes:
+        size: the entries of a residual.
+        slots: (arguments, factors), the variables.
+        origin: (2, factors), each factor's identity: the number of its `add`, and its place there.
+        symmetry: the model's or, where that has none, what a trial has found.
+        weights: multiply each factor's cost. The robust mode sets them.
+    """
+
+    model: Model
+    size: int
+    spaces: tuple[Space, ...]
+    slots: np.ndarray
+    origin: np.ndarray
+    data: tuple[Tensor, ...]
+    whitener: Tensor | None
+    loss: Loss | None
+    hard: bool
+    trusted: np.ndarray
+    symmetry: Symmetry | None
+    weights: Tensor | None = None
+
+    def __len__(self) -> int:
+        return self.slots.shape[1]
+
+    @property
+    def widths(self) -> list[int]:
+        """The columns of each argument in the Jacobian."""
+        return [space.tangent_size for space in self.spaces]
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it reads things that it has no copy of, which may change or need a gradient."""
+        return self.model.opaque or isinstance(self.loss, CustomLoss)
+
+    def select(self, keep: np.ndarray) -> "FactorBatch":
+        """The factors where the mask `keep` is true."""
+        at = torch.from_numpy(np.flatnonzero(keep))
+
+        def pick(x: Tensor) -> Tensor:
+            return x.index_select(-1, at.to(x.device))
+
+        return replace(
+            self,
+            slots=self.slots[:, keep],
+            origin=self.origin[:, keep],
+            data=tuple(map(pick, self.data)),
+            whitener=None if self.whitener is None else pick(self.whitener),
+            trusted=self.trusted[keep],
+            weights=None if self.weights is None else pick(self.weights),
+        )
+
+    def gather(self, state: State) -> list[Tensor]:
+        """The value of each argument of each factor."""
+        return [take(state[s], slots) for s, slots in zip(self.spaces, self.slots, strict=True)]
+
+    def residuals(self, arguments: Sequence[Tensor]) -> Tensor:
+        """Whitened, (m, graphs, factors)."""
+        raw = self.model.residual(*arguments, *self.data)
+        return raw if self.whitener is None else noise.whiten(self.whitener, raw)
+
+    def costs(self, residuals: Tensor) -> Tensor:
+        """Each factor's cost, (graphs, factors), given its whitened residual."""
+        square = residuals.square().sum(0)
+        cost = 0.5 * (square if self.loss is None else losses.rho(self.loss, square))
+        return cost if self.weights is None else cost * self.weights
+
+    def linearize(self, arguments: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Residuals, Jacobians and costs. The first two are scaled to give the cost's gradient."""
+        if self.model.linearize is None:
+            residuals, jacobian = self.linearize_by_autograd(arguments)
+        else:
+            residuals, jacobian = self.model.linearize(*arguments, *self.data)
+        if self.whitener is not None:
+            residuals = noise.whiten(self.whitener, residuals)
+            noise.whiten_in_place(self.whitener, jacobian)
+        costs, weights = self.costs(residuals), self.weights
+        if self.loss is not None:
+            slope = losses.slope(self.loss, residuals.square().sum(0))
+            weights = slope if weights is None else slope * weights
+        if weights is not None:
+            residuals, jacobian = residuals * weights.sqrt(), jacobian.mul_(weights.sqrt())
+        return residuals, jacobian, costs
+
+    def linearize_by_autograd(self, arguments: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """What `Model.linearize` gives. Factors are independent, so one pull serves a row of all."""
+        residuals, pull = torch.func.vjp(
+            lambda *x: self.model.residual(*x, *self.data), *arguments
+        )[:2]
+        rows = torch.eye(self.size, dtype=residuals.dtype, device=residuals.device)
+        parts = torch.vmap(pull)(rows[..., None, None].expand(-1, *residuals.shape))
+        pieces = zip(self.spaces, arguments, parts, strict=True)
+        return residuals, torch.cat([space.step_jacobian(x, d) for space, x, d in pieces], 1)

@@ -1,0 +1,34 @@
+"""The dtype and the device in which a graph linearises."""
+
+from collections.abc import Iterable
+
+import torch
+
+from ..errors import GraphError
+from ..model.feed import Datum, Format
+
+
+class Precision:
+    """Follows the tensors that a graph is given. The arguments are those of `Graph`."""
+
+    def __init__(self, batch: int | None, dtype: torch.dtype | None) -> None:
+        if batch is not None and (not isinstance(batch, int) or batch < 1):
+            raise GraphError(f"batch must be a positive integer, not {batch!r}")
+        if dtype not in (None, torch.float32, torch.float64):
+            raise GraphError(f"a graph is float32 or float64, not {dtype}")
+        self._batch, self._dtype = batch, dtype
+        self._seen: set[torch.dtype] = set()
+        self._device = torch.device("cpu")
+
+    def observe(self, data: Iterable[Datum]) -> None:
+        for datum in data:
+            tensor = datum.tensor
+            if not datum.plain and tensor.is_floating_point():
+                self._seen.add(tensor.dtype)
+                if not tensor.is_cpu:
+                    self._device = tensor.device
+
+    def format(self) -> Format:
+        single = bool(self._seen) and torch.float64 not in self._seen
+        dtype = self._dtype or (torch.float32 if single else torch.float64)
+        return Format(self._batch or 1, self._batch is not None, dtype, self._device)

@@ -1,0 +1,201 @@
+"""A graph's factors with their current data: its cost and its linearisation at any state."""
+
+import contextlib
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..manifolds.protocol import Motion
+from ..model.feed import Format
+from ..model.table import State
+from ..sparse import products
+from ..sparse.analysis import Analysis
+from .batch import FactorBatch
+from .parts import Parts
+from .prepared import describe
+from .structure import Structure
+
+
+class Evaluation(NamedTuple):
+    """A state, and on the host in float64, with a first axis for the graphs, what holds there.
+
+    Attributes:
+        costs: each factor's. A constraint has none.
+        jacobian: the `VAL` of its block rows, or None if only the cost was wanted.
+    """
+
+    state: State
+    costs: np.ndarray
+    residuals: np.ndarray
+    jacobian: np.ndarray | None
+
+    @property
+    def cost(self) -> np.ndarray:
+        return self.costs.sum(1)
+
+
+class Stopwatch:
+    """Seconds by phase. A phase inside another counts towards the outer one."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._running = False
+
+    @contextlib.contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        outermost, self._running, start = not self._running, True, time.perf_counter()
+        try:
+            yield
+        finally:
+            if outermost:
+                self._running = False
+                self.seconds[phase] += time.perf_counter() - start
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`held` marks the scalar columns, for each graph, that stay still in variables that are free.
+
+    They are the entries that the user has fixed, and those that fix the gauge.
+    """
+
+    form: Format
+    batches: Sequence[FactorBatch]
+    structure: Structure
+    held: np.ndarray
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+
+    @property
+    def is_constrained(self) -> bool:
+        return any(batch.hard for batch in self.batches)
+
+    @property
+    def is_opaque(self) -> bool:
+        return any(batch.is_opaque for batch in self.batches)
+
+    @property
+    def parts(self) -> Parts:
+        return self.structure.parts
+
+    @functools.cached_property
+    def analysis(self) -> Analysis:
+        return self.structure.analysis(early=self.points)
+
+    @functools.cached_property
+    def hard_rows(self) -> np.ndarray:
+        """The scalar rows that are constraints."""
+        hard = np.array([batch.hard for batch in self.batches], bool)
+        return np.repeat(hard, [len(batch) * batch.size for batch in self.batches])
+
+    @functools.cached_property
+    def still(self) -> np.ndarray:
+        """The scalar columns, for each graph, that are held or fixed."""
+        return self.held | np.repeat(self.structure.fixed, self.structure.columns.widths)
+
+    @functools.cached_property
+    def points(self) -> np.ndarray:
+        """The block columns of a scene's free points: positions of which frames see the direction.
+
+        A factor that is blind to scale can see no more. Such points are many, and some have hardly
+        any depth.
+        """
+        points = np.zeros(len(self.structure.columns), bool)
+        for batch, own in self.with_columns():
+            motions, moving = batch.symmetry or (Motion.NONE, ())
+            if Motion.SCALE in motions and any(batch.spaces[k].anchors for k in moving):
+                points[own[:, [k for k in moving if batch.spaces[k].is_position]]] = True
+        return points & ~self.structure.fixed
+
+    def with_columns(self) -> Iterator[tuple[FactorBatch, np.ndarray]]:
+        """Each batch, with the (factors, arguments) block columns of its variables."""
+        return zip(self.batches, self.structure.batch_columns, strict=True)
+
+    def subset(self, keep: Sequence[np.ndarray], reorder: bool = False) -> "Problem":
+        """The factors that a mask for each batch keeps. Variables with none stay as they are."""
+        batches = [b.select(mask) for b, mask in zip(self.batches, keep, strict=True) if mask.any()]
+        whole = self.structure
+        unused = np.ones(len(whole.columns), bool)
+        for own, mask in zip(whole.batch_columns, keep, strict=True):
+            unused[own[mask]] = False
+        order = None if reorder else whole.order(self.points)
+        structure = Structure(whole.columns, batches, whole.fixed | unused, order)
+        return replace(self, batches=batches, structure=structure)
+
+    def evaluate(self, state: State, jacobian: bool) -> Evaluation:
+        """Linearise, or only find the residuals, on the graph's device, and copy to the host once."""
+        graphs = self.form.graphs
+        with self.stopwatch("linearisation"):
+            counts = [len(batch) for batch in self.batches]
+            rows = [len(batch) * batch.size for batch in self.batches]
+            entries = [len(b) * b.size * sum(b.widths) * jacobian for b in self.batches]
+            lengths = (counts, rows, entries)
+            sizes = [graphs * sum(each) for each in lengths]
+            whole = torch.empty(sum(sizes), dtype=self.form.dtype, device=self.form.device)
+            targets = (
+                part.view(graphs, sum(each)).split(each, 1)
+                for part, each in zip(whole.split(sizes), lengths, strict=True)
+            )
+            for batch, *own in zip(self.batches, *targets, strict=True):
+                _evaluate_into(batch, state, jacobian, *own)
+            costs, residuals, blocks = (
+                part.numpy().reshape(graphs, -1) for part in whole.cpu().double().split(sizes)
+            )
+        # Copies, so that keeping these does not keep the Jacobian.
+        return Evaluation(state, costs.copy(), residuals.copy(), blocks if jacobian else None)
+
+    def move(self, state: State, step: np.ndarray) -> State:
+        with self.stopwatch("linearisation"):
+            return self.structure.columns.move(state, step, self.form)
+
+    def times(self, evaluation: Evaluation, x: np.ndarray) -> np.ndarray:
+        """J x."""
+        assert evaluation.jacobian is not None
+        return products.times(self.structure.pattern, evaluation.jacobian, x)
+
+    def transposed_times(self, evaluation: Evaluation, y: np.ndarray) -> np.ndarray:
+        """J' y."""
+        assert evaluation.jacobian is not None
+        return products.transposed_times(self.structure.pattern, evaluation.jacobian, y)
+
+    def sum_by_factor(self, rows: np.ndarray) -> np.ndarray:
+        """(graphs, factors) from (graphs, scalar rows)."""
+        return np.add.reduceat(rows, self.structure.pattern.row_starts[:-1], 1)
+
+    def describe(self, factor: int) -> str:
+        """A factor, by its place among all, for a message."""
+        for batch in self.batches:
+            if factor < len(batch):
+                return describe(batch, factor, self.structure.columns.rosters)
+            factor -= len(batch)
+        raise IndexError(factor)
+
+
+def _evaluate_into(
+    batch: FactorBatch, state: State, jacobian: bool, costs: Tensor, rows: Tensor, entries: Tensor
+) -> None:
+    arguments = batch.gather(state)
+    if jacobian:
+        residuals, blocks, own_costs = batch.linearize(arguments)
+        store_blocks(blocks, batch.widths, entries.view(len(entries), len(batch), -1))
+    else:
+        residuals = batch.residuals(arguments)
+        own_costs = batch.costs(residuals)
+    rows.view(len(rows), len(batch), -1).copy_(residuals.permute(1, 2, 0))
+    if batch.hard:
+        costs.zero_()
+    else:
+        costs.copy_(own_costs)
+
+
+def store_blocks(matrices: Tensor, widths: list[int], rows: Tensor) -> None:
+    """Lay (m, columns, graphs, factors) out as each factor's blocks, end to end."""
+    targets = rows.split([len(matrices) * width for width in widths], 2)
+    for target, block in zip(targets, matrices.split(widths, 1), strict=True):
+        target.unflatten(2, (len(matrices), -1)).copy_(block.permute(2, 3, 0, 1))

@@ -1,0 +1,115 @@
+"""A graph's factors: each `add` under a number that never changes, sorted into batches."""
+
+import functools
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import GraphError
+from ..manifolds.protocol import Space
+from ..model import losses
+from ..model.factors import Factors
+from ..model.feed import Format
+from ..model.table import Roster, Selection
+from .batch import FactorBatch
+from .precision import Precision
+from .prepared import Entry, PreparedBatch, inputs_of, likeness
+
+
+class AddedFactors(Factors):
+    """The handle on an entry. Its rows keep their positions when some are removed."""
+
+    def __init__(self, store: "FactorStore", number: int) -> None:
+        self._store, self._number = store, number
+        self._measurement = store.entries[number].measurement
+
+    def update(self, **changes: Any) -> None:
+        store = self._store
+        entry = store.entries[store.number_of(self)]
+        measurement = entry.measurement.updated(changes, options=["loss"])
+        entry = replace(entry, measurement=measurement)
+        # A custom factor may have a datum of that name.
+        if "loss" in changes and "loss" not in measurement.data:
+            if entry.hard:
+                raise GraphError("a constraint has no loss")
+            entry = replace(entry, loss=losses.accept(changes["loss"], store.precision.format()))
+        store.put(self._number, entry)
+        self._measurement = measurement
+
+
+class FactorStore:
+    """A change that is refused leaves the store as it was."""
+
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
+        self.entries: dict[int, Entry] = {}
+        self.handles: dict[int, AddedFactors] = {}
+        self._next_number = 0
+        self._batch_of: dict[int, PreparedBatch] = {}
+
+    def add(self, entry: Entry) -> AddedFactors:
+        number = self._next_number
+        self.put(number, entry)
+        self._next_number += 1
+        self.handles[number] = AddedFactors(self, number)
+        return self.handles[number]
+
+    def put(self, number: int, entry: Entry) -> None:
+        inputs = inputs_of(entry.measurement, self.precision.format())
+        if entry.kept.any():
+            key = likeness(entry, inputs)
+            if key not in self._batches:
+                self._batches[key] = PreparedBatch(key, len(inputs))
+            batch = self._batches[key]
+            if self._batch_of.get(number) is not batch:
+                self._leave_batch(number)
+            batch.put(number, entry, inputs)
+            self._batch_of[number] = batch
+        self.entries[number] = entry
+
+    def number_of(self, factors: Factors) -> int:
+        if not isinstance(factors, AddedFactors) or factors._store is not self:
+            raise GraphError("these are not factors that this graph's add or constrain returned")
+        if factors._number not in self.entries:
+            raise GraphError("these factors have been removed from the graph")
+        return factors._number
+
+    def remove(self, number: int, positions: np.ndarray) -> None:
+        """Remove some of an entry's factors, and the entry with its last."""
+        entry = self.entries[number]
+        kept = entry.kept.copy()
+        kept[positions] = False
+        if kept.any():
+            self.put(number, replace(entry, kept=kept))
+        else:
+            self._leave_batch(number)
+            del self.entries[number], self.handles[number]
+
+    def remove_touching(self, selection: Selection) -> None:
+        for batch in list(self._batches.values()):
+            numbers, positions = batch.touching(selection)
+            distinct, firsts = np.unique(numbers, return_index=True)
+            for number, own in zip(distinct.tolist(), np.split(positions, firsts)[1:], strict=True):
+                self.remove(number, own)
+
+    def read(self, form: Format, rosters: Mapping[Space, Roster]) -> list[FactorBatch]:
+        """The batches with their data as it is now, in the order in which each first appears."""
+        ordered = sorted(self._batches.values(), key=lambda batch: next(iter(batch.entries)))
+        return [batch.read(form, rosters) for batch in ordered]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Its keys hash by the addresses of functions, which another process does not share.
+        return {name: value for name, value in vars(self).items() if name != "_batches"}
+
+    @functools.cached_property
+    def _batches(self) -> dict[Hashable, PreparedBatch]:
+        return {batch.key: batch for batch in dict.fromkeys(self._batch_of.values())}
+
+    def _leave_batch(self, number: int) -> None:
+        if batch := self._batch_of.get(number):
+            batch.drop(number)
+            if not batch.entries:
+                del self._batches[batch.key]
+            del self._batch_of[number]

@@ -1,0 +1,183 @@
+"""All that follows from which factors join which variables. A graph keeps it between solves."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import scipy.sparse
+import scipy.sparse.csgraph
+import torch
+from torch import Tensor
+
+from ..manifolds.protocol import Space
+from ..model.feed import Format, take
+from ..model.table import Roster, State
+from ..sparse import ordering
+from ..sparse.analysis import Analysis
+from ..sparse.block_rows import Pattern, starts_of
+from .batch import FactorBatch
+from .parts import Parts, Segments
+
+_T = TypeVar("_T")
+
+
+class Columns:
+    """The block column of each variable.
+
+    Variables are numbered as the factors first mention them, the factors with most arguments
+    first. In a chain such as (x0, u0, x1), (x1, u1, x2), ... that makes each row a single run.
+    """
+
+    def __init__(self, rosters: Mapping[Space, Roster], batches: Sequence[FactorBatch]) -> None:
+        self.rosters = dict(rosters)
+        counts = np.array([len(roster) for roster in rosters.values()], np.int64)
+        offsets = dict(zip(rosters, starts_of(counts).tolist(), strict=False))
+        mentions = [
+            (batch.slots.T + [offsets[space] for space in batch.spaces]).ravel()
+            for batch in sorted(batches, key=lambda batch: -len(batch.spaces))
+        ]
+        mentioned = np.concatenate([*mentions, np.arange(counts.sum())])
+        first_mention = np.empty(counts.sum(), np.int64)
+        first_mention[mentioned[::-1]] = np.arange(len(mentioned))[::-1]
+        variable = np.argsort(first_mention)
+        column = np.empty_like(variable)
+        column[variable] = np.arange(len(column))
+        self.of_space = dict(zip(rosters, np.split(column, starts_of(counts)[1:-1]), strict=True))
+        self.widths = np.repeat([space.tangent_size for space in rosters], counts)[variable]
+        self.starts = starts_of(self.widths)
+
+    def __len__(self) -> int:
+        return len(self.widths)
+
+    def of_batch(self, batch: FactorBatch) -> np.ndarray:
+        """(factors, arguments)."""
+        pairs = zip(batch.spaces, batch.slots, strict=True)
+        return np.stack([self.of_space[space][slots] for space, slots in pairs], 1)
+
+    def scalars(self, space: Space) -> np.ndarray:
+        """(tangent_size, slots): the scalar columns of a space."""
+        return self.starts[self.of_space[space]] + np.arange(space.tangent_size)[:, None]
+
+    def any_of(self, scalars: np.ndarray) -> np.ndarray:
+        """The block columns in which a mask over the scalar columns is true, for any of its graphs."""
+        return np.logical_or.reduceat(np.atleast_2d(scalars).any(0), self.starts[:-1])
+
+    def labels(self, columns: np.ndarray) -> list[str]:
+        """The names of the variables in these columns, in the order in which they were added."""
+        return [
+            self.rosters[space].label(slot)
+            for space, own in self.of_space.items()
+            for slot in np.flatnonzero(np.isin(own, columns)).tolist()
+        ]
+
+    def split(self, vectors: Tensor) -> State:
+        """(graphs, scalar columns) as a tensor for each space."""
+        return {
+            space: take(vectors, self.scalars(space).ravel())
+            .unflatten(1, (space.tangent_size, len(own)))
+            .transpose(0, 1)
+            for space, own in self.of_space.items()
+        }
+
+    def join(self, steps: State) -> np.ndarray:
+        """The inverse of `split`, on the host in float64. A space that is left out gets zeros."""
+        vectors = np.zeros((next(iter(steps.values())).shape[1], self.starts[-1]))
+        for space, step in steps.items():
+            vectors[:, self.scalars(space)] = step.cpu().numpy().swapaxes(0, 1)
+        return vectors
+
+    def move(self, state: State, step: np.ndarray, form: Format) -> State:
+        """The state after a step. A variable whose step is zero keeps its exact bits."""
+        steps = self.split(torch.from_numpy(step).to(form.dtype).to(form.device))
+        return {
+            space: torch.where(steps[space].any(0), space.retract(values, steps[space]), values)
+            for space, values in state.items()
+        }
+
+
+class Structure:
+    """The pattern of some batches' Jacobian, and how to eliminate it.
+
+    Args:
+        fixed: the block columns that stay as they are.
+        order: an order of all columns to reuse, as from a graph of which this is a part.
+    """
+
+    def __init__(
+        self,
+        columns: Columns,
+        batches: Sequence[FactorBatch],
+        fixed: np.ndarray,
+        order: np.ndarray | None = None,
+    ) -> None:
+        self.columns, self.fixed, self._order = columns, fixed, order
+        self.batch_columns = [columns.of_batch(batch) for batch in batches]
+        heights = [batch.size for batch in batches]
+        self.pattern = Pattern.of_rows(self.batch_columns, heights, columns.widths)
+        self._sorts = [(batch.model, batch.size, batch.spaces) for batch in batches]
+        self._slots = [batch.slots for batch in batches]
+        self._derived: dict[Hashable, tuple[Any, Any]] = {}
+
+    def fits(self, rosters: Mapping[Space, Roster], batches: Sequence[FactorBatch]) -> bool:
+        """Whether these are the same variables, joined in the same way by the same models."""
+        return (
+            rosters == self.columns.rosters
+            and self._sorts == [(batch.model, batch.size, batch.spaces) for batch in batches]
+            and all(map(np.array_equal, self._slots, (batch.slots for batch in batches)))
+        )
+
+    def derived(self, name: Hashable, inputs: Any, make: Callable[[], _T]) -> _T:
+        """What `make` works out from this structure and the `inputs`, kept while they are equal."""
+        if name not in self._derived or self._derived[name][0] != inputs:
+            self._derived[name] = inputs, make()
+        return self._derived[name][1]
+
+    @functools.cached_property
+    def neighbours(self) -> scipy.sparse.csr_array:
+        return ordering.adjacency(self.pattern)
+
+    @functools.cached_property
+    def parts(self) -> Parts:
+        """Nothing passes through a fixed variable. Those, and the factors on them alone, are last."""
+        free = np.flatnonzero(~self.fixed)
+        links = self.neighbours if len(free) == len(self.fixed) else self.neighbours[free][:, free]
+        number, labels = components(links)
+        of_column = np.full(len(self.fixed), number)
+        of_column[free] = labels
+        of_factor = [of_column[own].min(1) for own in self.batch_columns]
+        of_factors = np.concatenate([np.zeros(0, np.int64), *of_factor])
+        if number == 1 and not of_factors.any():
+            of_column[:] = 0
+        number = of_column.max() + 1
+        return Parts(
+            Segments(np.repeat(of_column, self.columns.widths), number),
+            Segments(np.repeat(of_factors, self.pattern.heights), number),
+            Segments(of_factors, number),
+        )
+
+    def order(self, early: np.ndarray) -> np.ndarray:
+        """The free block columns in the order of their elimination, with the `early` ones first."""
+        if self._order is not None:
+            return self._order[~self.fixed[self._order]]
+        return self.derived(
+            "order",
+            early.tobytes(),
+            lambda: ordering.fill_reducing(
+                self.neighbours, self.columns.widths, ~self.fixed, early
+            ),
+        )
+
+    def analysis(self, early: np.ndarray) -> Analysis:
+        return self.derived(
+            "analysis",
+            early.tobytes(),
+            lambda: Analysis(self.pattern, self.neighbours, self.order(early)),
+        )
+
+
+def components(links: scipy.sparse.sparray) -> tuple[int, np.ndarray]:
+    """How many connected pieces a square matrix of links has, and the piece of each row."""
+    if not links.shape[0]:
+        return 0, np.zeros(0, np.int64)
+    return scipy.sparse.csgraph.connected_components(links, directed=False)

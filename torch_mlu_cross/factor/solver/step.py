@@ -1,0 +1,32 @@
+"""A step that the linear problem proposes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..problem.problem import Evaluation, Problem
+
+
+class Step(NamedTuple):
+    """
+    Attributes:
+        change: (graphs, columns).
+        decrement: half its squared length by the cost's curvature, `change' J'J change / 2`. With
+            no constraints or damping, that is by how much it would lower the cost.
+        predicted: by how much it would lower the merit if the residuals were linear.
+        gradient: of the cost, or of the Lagrangian.
+        multipliers, penalties: an entry for each row, zero unless it is a constraint.
+    """
+
+    change: np.ndarray
+    decrement: np.ndarray
+    predicted: np.ndarray
+    gradient: np.ndarray
+    multipliers: np.ndarray | None = None
+    penalties: np.ndarray | None = None
+
+    def merits(self, problem: Problem, evaluation: Evaluation) -> np.ndarray:
+        """Each factor's cost or, for a constraint, the l1 penalty under which this step descends."""
+        if self.penalties is None:
+            return evaluation.costs
+        return evaluation.costs + problem.sum_by_factor(self.penalties * abs(evaluation.residuals))

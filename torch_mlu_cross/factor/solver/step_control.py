@@ -1,0 +1,109 @@
+"""How far to go: a backtracking line search, and Levenberg-Marquardt's damping."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..problem.problem import Evaluation
+from . import constraints
+from .linear import LinearSolver
+from .rounding import Gain, Rounding
+from .step import Step
+
+# Armijo's condition: a step must bring this share of the decrease that it predicts.
+_SUFFICIENT = 0.2
+# A direction that fails at this length is given up for a damped one.
+_SHORTEST = 2.0**-6
+# A step that had to be shorter than this counts against the linear model, as a failure does.
+_POOR_LENGTH = 2.0**-3
+# As shares of the diagonal: where damping starts (as in Ceres), and where it no longer acts.
+_FIRST_DAMPING, _LEAST_DAMPING = 1e-4, 1e-12
+# By now a step is a trillionth of a gradient step.
+_MOST_DAMPING = 1e12
+
+
+class Move(NamedTuple):
+    """Where a search ended.
+
+    Attributes:
+        length: the share of the step that was taken, which is 0 if none helped.
+        unconfirmed: the parts whose gain was within rounding, whether or not they moved.
+    """
+
+    evaluation: Evaluation
+    length: np.ndarray
+    gain: Gain
+    unconfirmed: np.ndarray
+
+
+class Search(NamedTuple):
+    """What each part is to do with its step.
+
+    Attributes:
+        moving: try it at all.
+        final: it is negligible, so take it if it does no harm.
+        backtracking: halve it until it helps.
+        trusted: take it even if rounding hides its gain, so long as the cost stays under `ceiling`.
+    """
+
+    moving: np.ndarray
+    final: np.ndarray
+    backtracking: np.ndarray
+    trusted: np.ndarray
+    ceiling: np.ndarray
+
+
+def line_search(
+    solver: LinearSolver, origin: Evaluation, step: Step, rounding: Rounding, search: Search
+) -> Move:
+    problem, (columns, _, factors) = solver.problem, solver.problem.parts
+    length, unconfirmed = search.moving.astype(float), np.zeros(search.moving.shape, bool)
+    merit = factors.sum(step.merits(problem, origin))
+
+    def judge(trial: Evaluation) -> tuple[Gain, np.ndarray, np.ndarray]:
+        """The gain, the parts that fail, and those where rounding leaves it open."""
+        gain, due = rounding.gain(step, trial), _SUFFICIENT * length * step.predicted.clip(min=0)
+        confirmed = (gain.value >= due) & (gain.value >= gain.error)
+        open_ = ~confirmed & (gain.value + gain.error >= due)
+        reached = factors.sum(step.merits(problem, trial))
+        passes = np.where(search.final, reached <= merit, confirmed)
+        passes |= open_ & search.trusted & (reached <= search.ceiling)
+        return gain, (length > 0) & ~passes, (length > 0) & open_
+
+    # The Jacobian at the full step is nearly always needed next, so it comes with the cost.
+    with_jacobian = bool((search.moving & ~search.final).any())
+    while length.any():
+        change = np.where(columns.spread(length) > 0, columns.spread(length) * step.change, 0.0)
+        trial = problem.evaluate(problem.move(origin.state, change), with_jacobian)
+        gain, failed, open_ = judge(trial)
+        if problem.is_constrained and (failed & ~search.final).any():
+            back = constraints.second_order_correction(solver, origin, trial, length)
+            state = problem.move(trial.state, np.where(columns.spread(failed), back, 0.0))
+            trial = problem.evaluate(state, jacobian=False)
+            gain, failed, open_ = judge(trial)
+        unconfirmed |= open_
+        if not failed.any():
+            return Move(trial, length, gain, unconfirmed)
+        again = search.backtracking & ~open_ & (length > _SHORTEST)
+        length, with_jacobian = np.where(failed, 0.5 * length * again, length), False
+    return Move(origin, length, Gain(length, length), unconfirmed)
+
+
+class DampingSchedule:
+    """The multiple of J'J's diagonal that is added to it, in each part."""
+
+    def __init__(self, shape: tuple[int, int], from_the_start: bool) -> None:
+        self.values = np.full(shape, _FIRST_DAMPING * from_the_start)
+
+    @property
+    def is_exhausted(self) -> np.ndarray:
+        return self.values > _MOST_DAMPING
+
+    def adapt(self, which: np.ndarray, move: Move, step: Step) -> None:
+        """By the gain ratio, with a trust region's usual bounds of a quarter and three quarters."""
+        ratio = np.where(move.unconfirmed, 1.0, move.gain.value / step.predicted)
+        eased = self.values * np.where(ratio > 0.75, 0.1, np.where(ratio > 0.25, 0.5, 2.0))
+        eased[eased < _LEAST_DAMPING] = 0.0
+        raised = np.where(self.values > 0, 10 * self.values, _FIRST_DAMPING)
+        adapted = np.where(move.length >= _POOR_LENGTH, eased, raised)
+        self.values = np.where(which, adapted, self.values)

@@ -1,0 +1,117 @@
+"""When a descent is over, and why.
+
+A step is negligible if it would gain less than `tolerance` of the cost. One huge cost could hide all
+the rest from that test, so the step must also be negligible for the factors one by one, each against
+its own cost.
+"""
+
+import numpy as np
+
+from ..problem.problem import Evaluation, Problem
+from .options import Options
+from .rounding import Rounding
+from .step import Step
+
+# Factors one by one get this many times the tolerance: their costs scatter about their mean.
+_SCATTER = 10
+# Where no step helps, a gradient step that would gain less than this share counts as none.
+_FLAT = 1e-6
+# A constraint is met within this many times its rounding, which the step's own error adds to.
+_CONSTRAINT_SLACK = 8
+
+
+class Stopping:
+    """Which parts are still `running`, and for the others a reason and a message."""
+
+    def __init__(self, problem: Problem, options: Options) -> None:
+        self._problem, self._options = problem, options
+        shape = (problem.form.graphs, problem.parts.number)
+        self.running = np.ones(shape, bool)
+        self._reasons = np.full(shape, "max_iterations", object)
+        self._messages = np.full(shape, f"stopped at {options.max_iterations} iterations", object)
+
+    def stop(self, which: np.ndarray, reason: str, message: str) -> None:
+        which = which & self.running
+        self._reasons[which], self._messages[which] = reason, message
+        self.running = self.running & ~which
+
+    def verdicts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each graph's reason and message, which are those of its worst part."""
+        rank = (self._reasons != "converged").astype(int) + (self._reasons == "failed")
+        worst = np.arange(len(rank)), rank.argmax(1)
+        return self._reasons[worst], self._messages[worst]
+
+    def is_feasible(self, here: Evaluation, rounding: Rounding) -> np.ndarray:
+        problem = self._problem
+        if not problem.is_constrained:
+            return np.ones(self.running.shape, bool)
+        broken = broken_rows(problem, here, rounding, self._options.constraint_tolerance)
+        return ~problem.parts.rows.any(broken)
+
+    def is_negligible(
+        self, here: Evaluation, step: Step, rounding: Rounding, tolerance: float
+    ) -> np.ndarray:
+        columns, _, factors = self._problem.parts
+        small = step.decrement <= tolerance * factors.sum(here.costs)
+        if self._options.each_factor and (small & self.running).any():
+            small &= self._relative_change(here, step.change, rounding) <= _SCATTER * tolerance
+        return small | (columns.max(np.abs(step.change), 0.0) <= self._options.step_tolerance)
+
+    def is_flat(
+        self, here: Evaluation, step: Step, rounding: Rounding, curvature: np.ndarray
+    ) -> np.ndarray:
+        """Whether the gradient has vanished, by the step that each scalar would take alone."""
+        free = (curvature > 0) & ~self._problem.held
+        alone = np.where(free, -step.gradient / curvature, 0.0)
+        tolerance = max(self._options.target, _FLAT)
+        return self._relative_change(here, alone, rounding) <= _SCATTER * tolerance
+
+    def require_finite(self, here: Evaluation) -> None:
+        """Stop the graphs that have a NaN or an infinity, and name the factor."""
+        problem, (_, costs, residuals, jacobian) = self._problem, here
+        assert jacobian is not None
+        total = here.cost + residuals.sum(1) + np.einsum("gi,gi->g", jacobian, jacobian)
+        broken = np.flatnonzero(~np.isfinite(total) & self.running.any(1))
+        if not len(broken):
+            return
+        squares = problem.times(here._replace(jacobian=jacobian**2), np.ones(problem.held.shape))
+        sums = np.stack(
+            [problem.sum_by_factor(residuals), problem.sum_by_factor(squares), costs], 1
+        )
+        for graph in broken:
+            # The first that is not finite or, if only their sum overflows, the largest.
+            sizes = np.where(np.isfinite(sums[graph]), np.abs(sums[graph]), np.inf)
+            what, factor = divmod(int(sizes.argmax()), costs.shape[1])
+            name = f"{('residual', 'Jacobian', 'cost')[what]} of {problem.describe(factor)}"
+            self.stop(
+                np.arange(len(total))[:, None] == graph, "failed", f"the {name} is not finite"
+            )
+
+    def _relative_change(
+        self, here: Evaluation, change: np.ndarray, rounding: Rounding
+    ) -> np.ndarray:
+        """The mean over each part's factors of `|J change|^2 / |r|^2`, less what rounding explains.
+
+        A factor that happens to fit is held against a typical residual instead: the geometric mean,
+        which a few huge ones cannot move far. That is capped at the factor's own scale, `|J| |x|`.
+        """
+        problem, factors = self._problem, self._problem.parts.factors
+
+        def by_factor(rows: np.ndarray) -> np.ndarray:
+            return problem.sum_by_factor(~problem.hard_rows * rows**2)
+
+        changes = by_factor(rounding.beyond(problem.times(here, change)))
+        squares = by_factor(rounding.beyond(here.residuals))
+        logs = np.log(squares, where=squares > 0, out=np.zeros(squares.shape))
+        typical = np.exp(factors.sum(logs) / np.maximum(factors.sum(squares > 0), 1))
+        usual = np.minimum(factors.spread(typical), by_factor(rounding.scales))
+        ratios = np.where(changes > 0, changes / np.maximum(squares, usual), 0.0)
+        return factors.sum(ratios) / np.maximum(factors.sum(np.ones(ratios.shape)), 1)
+
+
+def broken_rows(
+    problem: Problem, here: Evaluation, rounding: Rounding, tolerance: float
+) -> np.ndarray:
+    """(graphs, rows): the constraints that are off by more than `tolerance`, and than rounding."""
+    allowed = np.fmax(tolerance, _CONSTRAINT_SLACK * rounding.of_residuals)
+    return problem.hard_rows & ~(np.abs(here.residuals) <= allowed)

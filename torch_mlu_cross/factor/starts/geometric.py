@@ -1,0 +1,69 @@
+"""The start that the built-in geometric factors offer."""
+
+import torch
+
+from ..factors import sightings
+from ..manifolds.groups import LieGroup
+from ..model.table import State
+from ..problem.batch import FactorBatch
+from ..problem.problem import Problem
+from ..solver.descent import descend
+from ..solver.options import Options
+from . import chordal, landmarks
+from .choice import best
+
+_TRIAL = Options.rough(max_iterations=15, tolerance=1e-5)
+
+
+def from_measurements(problem: Problem, given: State, options: Options) -> State:
+    """The best of the starts, or else `given` itself."""
+    state = from_frames_alone(problem, given)
+    if state is given:
+        return given
+    candidates = [state]
+    if can_grow(problem):
+        # Loop closures between poses make the first dependable. Without them it takes the second.
+        candidates.append(
+            _with_held_entries(problem, landmarks.grow(problem, state, options), given)
+        )
+        candidates = [descend(problem, start, _TRIAL).state for start in candidates]
+    batches = problem.batches
+    if not any(map(chordal.is_edge, batches)) or not all(map(understands, batches)):
+        # The guess may know what the other factors say, and the linear problems do not.
+        candidates.append(given)
+    return best(problem, candidates)
+
+
+def understands(batch: FactorBatch) -> bool:
+    return chordal.is_edge(batch) or chordal.is_prior(batch) or batch.model in sightings.SIGHTINGS
+
+
+def can_grow(problem: Problem) -> bool:
+    """Whether there are landmarks, and odometry along which to come upon them."""
+    seers = {batch.spaces[0] for batch in problem.batches if batch.model in sightings.SIGHTINGS}
+    return any(chordal.is_edge(batch) and batch.spaces[0] in seers for batch in problem.batches)
+
+
+def from_frames_alone(problem: Problem, given: State) -> State:
+    """Chordal frames, with each landmark where it was first seen."""
+    state = given
+    for space in given:
+        if isinstance(space, LieGroup):
+            solved = chordal.frames(problem, given, space)
+            state = state if solved is None else state | {space: solved}
+    if any(batch.model in sightings.SIGHTINGS for batch in problem.batches):
+        state = landmarks.place(problem, state)
+    return _with_held_entries(problem, state, given)
+
+
+def _with_held_entries(problem: Problem, state: State, given: State) -> State:
+    """The starts move whole variables, so entries that are held alone have to be put back."""
+    columns = problem.structure.columns
+    partly = columns.any_of(problem.held) & columns.any_of(~problem.held)
+    if state is given or not partly.any():
+        return state
+    held = columns.split(torch.from_numpy(problem.held).to(problem.form.device))
+    return {
+        space: torch.where(held[space], given[space], x) if space.size == space.tangent_size else x
+        for space, x in state.items()
+    }
