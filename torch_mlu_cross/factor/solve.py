@@ -83,7 +83,9 @@ def _solve(
     rejected: list[tuple[int, int, int]] = []
     if robust:
         with problem.stopwatch("outliers"):
-            problem, start, rejected = starts.without_false(problem, given, options, initialize)
+            found = starts.without_false(problem, given, options, initialize)
+        problem, start, rejected, remarks = found
+        notes += remarks
     elif initialize:
         with problem.stopwatch("initialisation"):
             start = starts.find(problem, given, options)

@@ -21,8 +21,8 @@ def find(problem: Problem, given: State, options: Options) -> State:
 
 def without_false(
     problem: Problem, given: State, options: Options, initialize: bool
-) -> tuple[Problem, State, list[tuple[int, int, int]]]:
-    """The problem without its false factors, a start for it, and each one's origin and graph."""
+) -> tuple[Problem, State, list[tuple[int, int, int]], list[str]]:
+    """The problem without its false factors, a start, each one's origin and graph, and notes."""
     suspects = [~b.trusted & (b.model.is_measurement and not b.hard) for b in problem.batches]
     start, weights = outliers.reject(problem, given, suspects, options, initialize)
     rejected = [
@@ -31,4 +31,4 @@ def without_false(
         for graph, index in (kept == 0).nonzero().tolist()
     ]
     with torch.enable_grad():
-        return outliers.without_zeros(problem, weights), start, sorted(rejected)
+        return outliers.without_zeros(problem, weights), start, sorted(rejected), []
