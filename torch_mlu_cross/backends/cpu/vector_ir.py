@@ -16,7 +16,6 @@ from .layout import PACKED, PLANAR, REPEATED, Block
 from .rounding import FIRST, NEITHER
 
 _I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
-_PREFETCH_BYTES = 2048
 # The type that a dtype is moved as, and its size in bytes.
 _STORED = {
     "float16": (_I16, 2),
@@ -52,7 +51,14 @@ def cross_block(
         )
         memory = _Memory(builder, dtype, int(rows), int(step))
         arithmetic = _Arithmetic(builder, dtype, fused, memory.lanes)
-        memory.store(out, arithmetic.cross(memory.load(a), memory.load(b)))
+        if set(access) == {PACKED}:
+            # a x b = turn(a * turn(b) - turn(a) * b), which takes 12 shuffles where separating
+            # the components takes 18.
+            first, second = memory.load_pieces(a), memory.load_pieces(b)
+            factors = first, memory.turn(second), memory.turn(first), second
+            memory.store_pieces(out, memory.turn(list(map(arithmetic.difference, *factors))))
+        else:
+            memory.store(out, arithmetic.cross(memory.load(a), memory.load(b)))
         return context.get_dummy_value()
 
     return types.void(name, bases, types.int64, along, across), emit
@@ -77,17 +83,13 @@ class _Memory:
     def load(self, operand: _Operand) -> list[ir.Value]:
         if operand.access != PACKED:
             return [self._load_component(operand, component) for component in range(3)]
-        pieces = [
-            (self._read(self._offset(operand, piece[0]), self.lanes), piece)
-            for piece in self._packed_pieces()
-        ]
+        pieces = list(zip(self.load_pieces(operand), self._packed_pieces(), strict=True))
         return [self._gather(pieces, self._packed_positions(c)) for c in range(3)]
 
     def store(self, operand: _Operand, vectors: list[ir.Value]) -> None:
         if operand.access == PACKED:
             sources = [(vector, self._packed_positions(c)) for c, vector in enumerate(vectors)]
-            for piece in self._packed_pieces():
-                self._write(self._offset(operand, piece[0]), self._gather(sources, piece))
+            self.store_pieces(operand, [self._gather(sources, p) for p in self._packed_pieces()])
             return
         for component, vector in enumerate(vectors):
             if operand.access == PLANAR:
@@ -96,6 +98,23 @@ class _Memory:
             for lane in range(self.lanes):
                 one = self._shuffle(vector, vector, [lane])
                 self._write(self._address(operand, component, lane), one)
+
+    def load_pieces(self, operand: _Operand) -> list[ir.Value]:
+        """A packed block as it lies in memory, with its components interleaved."""
+        return [self._read(self._offset(operand, p[0]), self.lanes) for p in self._packed_pieces()]
+
+    def store_pieces(self, operand: _Operand, vectors: list[ir.Value]) -> None:
+        for piece, vector in zip(self._packed_pieces(), vectors, strict=True):
+            self._write(self._offset(operand, piece[0]), vector)
+
+    def turn(self, vectors: list[ir.Value]) -> list[ir.Value]:
+        """The pieces of a packed block, with every (x, y, z) made (y, z, x)."""
+        pieces, row = self._packed_pieces(), 3 * self.step
+        sources = list(zip(vectors, pieces, strict=True))
+        return [
+            self._gather(sources, [at - at % row + (at + self.step) % row for at in piece])
+            for piece in pieces
+        ]
 
     def _load_component(self, operand: _Operand, component: int) -> ir.Value:
         if operand.access == PLANAR:
@@ -144,23 +163,11 @@ class _Memory:
 
     def _read(self, address: ir.Value, count: int) -> ir.Value:
         pointer = self.builder.inttoptr(address, ir.VectorType(self.element, count).as_pointer())
-        self._prefetch(address, count, writing=False)
         return self.builder.load(pointer, align=self.itemsize)
 
     def _write(self, address: ir.Value, vector: ir.Value) -> None:
         pointer = self.builder.inttoptr(address, vector.type.as_pointer())
-        self._prefetch(address, vector.type.count, writing=True)
         self.builder.store(vector, pointer, align=self.itemsize)
-
-    def _prefetch(self, address: ir.Value, count: int, writing: bool) -> None:
-        """Ask for what a stream of whole vectors will need soon. A prefetch cannot fault."""
-        if count > 1:
-            build = self.builder
-            ahead = build.inttoptr(build.add(address, _I64(_PREFETCH_BYTES)), cgutils.voidptr_t)
-            signature = ir.FunctionType(ir.VoidType(), [ahead.type, _I32, _I32, _I32])
-            prefetch = cgutils.get_or_insert_function(build.module, signature, "llvm.prefetch.p0")
-            keep_in_every_cache, as_data = _I32(3), _I32(1)
-            build.call(prefetch, [ahead, _I32(int(writing)), keep_in_every_cache, as_data])
 
     def _shuffle(self, first: ir.Value, second: ir.Value, picks: Iterable[int]) -> ir.Value:
         mask = list(picks)
@@ -178,14 +185,13 @@ class _Arithmetic:
         self.shorts = ir.VectorType(_I16, lanes)
 
     def cross(self, a: list[ir.Value], b: list[ir.Value]) -> list[ir.Value]:
-        a, b = [self._widen(x) for x in a], [self._widen(x) for x in b]
-        return [
-            self._narrow(self._difference(a[i], b[j], a[j], b[i]))
-            for i, j in ((1, 2), (2, 0), (0, 1))
-        ]
+        return [self.difference(a[i], b[j], a[j], b[i]) for i, j in ((1, 2), (2, 0), (0, 1))]
+
+    def difference(self, *factors: ir.Value) -> ir.Value:
+        """`p*q - u*v` of the stored values `p, q, u, v`."""
+        return self._narrow(self._difference(*map(self._widen, factors)))
 
     def _difference(self, p: ir.Value, q: ir.Value, u: ir.Value, v: ir.Value) -> ir.Value:
-        """`p*q - u*v`."""
         build = self.builder
         if self.fused == NEITHER:
             return build.fsub(self._round(build.fmul(p, q)), self._round(build.fmul(u, v)))
