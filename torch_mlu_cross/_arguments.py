@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import _torch_internals as internals
 from ._warn import warn_caller
 
 _DTYPES = frozenset(
@@ -82,14 +83,17 @@ def check(a: Tensor, b: Tensor, dim: int | None) -> tuple[int, Shape]:
 
 
 def _require_match(a: Shape, b: Shape, axis: int) -> None:
-    # Where both sizes depend on data, this becomes an assertion in the traced graph.
-    torch._check(
-        a[axis] == b[axis],
-        lambda: (
+    def message() -> str:
+        return (
             f"cross: The size of tensor a ({a[axis]}) must match the size of tensor b "
             f"({b[axis]}) at non-singleton dimension {axis} {_shapes(a, b)}"
-        ),
-    )
+        )
+
+    # Where both sizes depend on data, this becomes an assertion in the traced graph.
+    if check := internals.get("check"):
+        check(a[axis] == b[axis], message)
+    elif a[axis] != b[axis]:
+        raise RuntimeError(message())
 
 
 def _already_three(size: int) -> bool:

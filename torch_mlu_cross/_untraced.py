@@ -5,6 +5,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from . import _torch_internals as internals
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -12,12 +14,12 @@ def untraced(function: _Function) -> _Function:
     """`function`, never compiled as a frame of its own, nor anything that it calls.
 
     Where a compiled function falls back to Python, Dynamo tries each frame that starts, and
-    that includes kernels called by the dispatcher. The public `torch.compiler.disable` would
-    import Dynamo, which takes seconds, and add a wrapper to every call.
+    that includes kernels called by the dispatcher. The public `torch.compiler.disable` is the last
+    resort: it imports Dynamo, which takes seconds, and adds a wrapper to every call.
     """
-    frames: Any = torch._C._dynamo.eval_frame
-    if not hasattr(frames, "set_code_exec_strategy"):
-        return cast(_Function, torch._disable_dynamo(function))
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    if internals.missing("set_frame_strategy", "FrameStrategy", "FrameAction"):
+        disable = internals.get("disable_dynamo") or torch.compiler.disable
+        return cast(_Function, disable(function))
+    skip = internals.FrameAction.SKIP
+    internals.set_frame_strategy(function.__code__, internals.FrameStrategy(skip, skip))
     return function

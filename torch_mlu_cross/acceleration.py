@@ -45,7 +45,8 @@ def accelerate() -> Iterator[None]:
 
 @untraced
 def _linalg_cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
-    return backends.run_automatically_on_cpu(a, b, dim)
+    # Once a call is in Python, even a tiny one gets to our kernel sooner than back to torch's.
+    return backends.run_on_cpu_kernel(a, b, dim)
 
 
 def _install() -> None:
@@ -61,7 +62,5 @@ def _install() -> None:
 
 def _remove() -> None:
     global _override
-    assert _override is not None
-    _override._destroy()
-    _override = None
+    _override = None  # A library takes its kernels with it.
     aten.overridden = False

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from . import _arguments, autograd, ops
+from . import _arguments, autograd, ops, shortcut
 from ._warn import warn_caller
 
 _TORCH_KEYWORDS = {"input": "a", "other": "b", "axis": "dim"}
@@ -18,7 +18,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 def _accept_torch_keywords(function: _Function) -> _Function:
     @functools.wraps(function)
     def renaming(*args: Any, **keywords: Any) -> Tensor:
-        for theirs, ours in _TORCH_KEYWORDS.items():
+        for theirs, ours in _TORCH_KEYWORDS.items() if keywords else ():
             if theirs in keywords:
                 if ours in keywords:
                     raise TypeError(f"cross() got both '{ours}' and its alias '{theirs}'")
@@ -41,6 +41,10 @@ def cross(a: Tensor, b: Tensor, dim: int | None = None, *, out: Tensor | None = 
     Returns:
         `out`, or else a new contiguous tensor of the broadcast shape.
     """
+    if out is None and not torch.compiler.is_dynamo_compiling():
+        product = shortcut.attempt(a, b, dim)
+        if product is not None:
+            return product
     for name, value in (("a", a), ("b", b), ("out", a if out is None else out)):
         if not torch.overrides.is_tensor_like(value):
             raise TypeError(f"cross(): '{name}' must be a Tensor, not {type(value).__name__}")
@@ -65,6 +69,40 @@ def cross(a: Tensor, b: Tensor, dim: int | None = None, *, out: Tensor | None = 
             warn_caller(f"cross: out was resized from {tuple(out.shape)} to {shape}")
         out.resize_(shape)
     return out.copy_(product)
+
+
+def _scripted_cross(
+    a: Tensor | None = None,
+    b: Tensor | None = None,
+    dim: int | None = None,
+    out: Tensor | None = None,
+    input: Tensor | None = None,
+    other: Tensor | None = None,
+    axis: int | None = None,
+) -> Tensor:
+    """`cross` in the subset of Python that `torch.jit.script` takes."""
+    if (
+        (a is not None and input is not None)
+        or (b is not None and other is not None)
+        or (dim is not None and axis is not None)
+    ):
+        raise TypeError("cross() got both an argument and its alias")
+    first, second = input if a is None else a, other if b is None else b
+    if first is None or second is None:
+        raise TypeError("cross() takes two tensors")
+    product = torch.ops.mlu.cross(first, second, axis if dim is None else dim)
+    if out is None:
+        return product
+    if out.dtype != product.dtype or out.device != product.device:
+        raise RuntimeError("cross: out must have the dtype and device of the result")
+    if product.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
+        raise RuntimeError("cross: out=... arguments don't support automatic differentiation")
+    if out.shape != product.shape:
+        out.resize_(product.shape)
+    return out.copy_(product)
+
+
+cross.__prepare_scriptable__ = lambda: _scripted_cross  # type: ignore[attr-defined]
 
 
 def _check_out(

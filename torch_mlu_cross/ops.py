@@ -1,14 +1,15 @@
 """Registers `mlu::cross` with torch: its schema and its rule for each dispatch key."""
 
+import contextlib
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 
-from . import _arguments, autograd, backends
+from . import _arguments, autograd, backends, integrations, shortcut
+from . import _torch_internals as internals
 from ._untraced import untraced
+from .integrations import dynamo
 
 # A fragment, so that a vendor library may define ops in the same namespace.
 _library = torch.library.Library("mlu", "FRAGMENT")
@@ -21,9 +22,12 @@ _library.define("_cross_into(Tensor a, Tensor b, int dim, Tensor(a!) out) -> ()"
 cross = torch.ops.mlu.cross.default
 cross_into = torch.ops.mlu._cross_into.default
 
+_AUTOCAST_DEVICES = {"CUDA": "cuda", "MPS": "mps", "XPU": "xpu", "PrivateUse1": "privateuseone"}
+
 
 def _fake(a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
     _, shape = _arguments.check(a, b, dim)
+    dynamo.guard_choice(a)
     return a.new_empty(shape)
 
 
@@ -34,13 +38,13 @@ def _vmap(a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
         dim = _arguments.default_dim(a.shape, b.shape)
     dim, _ = _arguments.check_shapes(a.shape, b.shape, dim)
-    level = _functorch.current_level()
-    (a, a_axis), (b, b_axis) = (_functorch._unwrap_batched(x, level) for x in (a, b))
-    with _without(torch.DispatchKey.FuncTorchBatched):
+    level = internals.transform_level()
+    (a, a_axis), (b, b_axis) = (internals.unwrap_batched(x, level) for x in (a, b))
+    with internals.exclude_keys(torch.DispatchKeySet(torch.DispatchKey.FuncTorchBatched)):
         if a_axis is None and b_axis is None:
             return cross(a, b, dim)
         product = cross(_batch_first(a, a_axis), _batch_first(b, b_axis), dim + 1)
-    return _functorch._add_batch_dim(product, 0, level)
+    return internals.add_batch_dim(product, 0, level)
 
 
 def _batch_first(x: Tensor, axis: int | None) -> Tensor:
@@ -48,17 +52,16 @@ def _batch_first(x: Tensor, axis: int | None) -> Tensor:
 
 
 @untraced
-def _autocast(key: torch.DispatchKey, a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
+def _autocast(device: str, a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
     """Promote to the wider float, as `torch.cross` does on accelerators."""
     if a.is_floating_point() and b.is_floating_point():
         widest = torch.promote_types(a.dtype, b.dtype)
         a, b = a.to(widest), b.to(widest)
-    with _without(key):
+    torch.set_autocast_enabled(device, False)
+    try:
         return cross(a, b, dim)
-
-
-def _without(key: torch.DispatchKey) -> Any:
-    return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(key))
+    finally:
+        torch.set_autocast_enabled(device, True)
 
 
 def _copy_into(a: Tensor, b: Tensor, dim: int, out: Tensor) -> None:
@@ -68,14 +71,24 @@ def _copy_into(a: Tensor, b: Tensor, dim: int, out: Tensor) -> None:
 _library.impl("cross", untraced(backends.run), "CompositeExplicitAutograd")
 _library.impl("cross", untraced(backends.run), "PrivateUse1")
 _library.impl("cross", untraced(backends.run_on_cpu), "CPU")
-_library.impl("cross", untraced(autograd.differentiable_cross), "Autograd", with_keyset=True)
 torch.library.register_fake("mlu::cross", _fake, lib=_library)
-_library.impl("cross", _vmap, "FuncTorchBatched")
+
+if autograd.UNAVAILABLE:
+    _library.impl("cross", untraced(autograd.cross_by_aten), "Autograd")
+else:
+    _library.impl("cross", untraced(autograd.differentiable_cross), "Autograd", with_keyset=True)
+shortcut.install(torch.ops.mlu.cross)
+
+# Without a rule torch loops over the batch, and warns that this is slow.
+if not internals.missing("transform_level", "unwrap_batched", "add_batch_dim", "exclude_keys"):
+    _library.impl("cross", _vmap, "FuncTorchBatched")
 
 # torch.cross has no autocast rule on the CPU, so neither has this op.
-for _name in ("AutocastCUDA", "AutocastMPS", "AutocastXPU", "AutocastPrivateUse1"):
-    if _key := torch._C._parse_dispatch_key(_name):
-        _library.impl("cross", functools.partial(_autocast, _key), _name)
+for _key, _device in _AUTOCAST_DEVICES.items():
+    with contextlib.suppress(RuntimeError):  # This torch has no such key.
+        _library.impl("cross", functools.partial(_autocast, _device), f"Autocast{_key}")
 
 _library.impl("_cross_into", _copy_into, "CompositeExplicitAutograd")
 _library.impl("_cross_into", untraced(backends.run_on_cpu_into), "CPU")
+
+integrations.install()

@@ -1,5 +1,6 @@
 """`use_backend` and `accelerate`."""
 
+import random
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import torch
 from torch_mlu_cross import BackendError, accelerate, use_backend
 
 from ..support import run_code
-from .samples import assert_same_bits
+from .samples import FLOATS, assert_same_bits, random_call
 
 cross = torch.ops.mlu.cross
 
@@ -111,13 +112,23 @@ def test_accelerate_leaves_the_rest_to_torch(launches):
     whole = torch.randint(9, (5000, 3))
     expected = torch.cross(a, b, 1), torch.cross(whole, whole.flip(0), 1)
     with accelerate():
-        assert_same_bits(torch.cross(a[:4], b[:4], 1), expected[0][:4])
+        assert_same_bits(torch.cross(a[:0], b[:0], 1), expected[0][:0])
         assert_same_bits(torch.cross(whole, whole.flip(0), 1), expected[1])
         with use_backend("aten"):
             assert_same_bits(cross(a, b, 1), expected[0])
         with pytest.raises(IndexError):
             torch.cross(a, b, 2)
     assert launches == []
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_accelerate_keeps_the_bits_of_small_calls_too(dtype):
+    rng = random.Random(1)
+    calls = [random_call(rng, dtype) for _ in range(30)]
+    with accelerate():
+        results = [torch.cross(*call) for call in calls]
+    for result, call in zip(results, calls, strict=True):
+        assert_same_bits(result, torch.cross(*call))
 
 
 def test_derivatives_under_accelerate():

@@ -30,18 +30,19 @@ def test_opcheck(a, b, dim, needs):
     assert set(torch.library.opcheck(cross.default, inputs).values()) == {"SUCCESS"}
 
 
-def test_inductor_with_dynamic_shapes_compiles_once_and_keeps_the_bits(launches):
-    compiled = torch.compile(lambda a, b: cross(2 * a, b, -1) + 1, fullgraph=True, dynamic=True)
+def test_inductor_fuses_with_dynamic_shapes_compiles_once_and_keeps_the_bits(launches):
+    compiled = torch.compile(lambda a, b: cross(2 * a, b, -1) - 1, fullgraph=True, dynamic=True)
     for rows in (7, 5000, 11):
         a, b = torch.randn(rows, 3, requires_grad=True), torch.randn(rows, 3, requires_grad=True)
         with torch._dynamo.config.patch(error_on_recompile=rows != 7):
             actual = compiled(a, b)
-        expected = torch.cross(2 * a, b, -1) + 1
+        expected = torch.cross(2 * a, b, -1) - 1
         assert_same_bits(actual, expected)
         grads = (torch.autograd.grad(y, (a, b), b.detach()) for y in (actual, expected))
         for pair in zip(*grads, strict=True):
             assert_same_bits(*pair)
-    assert launches == [(5000, 3)] * 3
+    # The gradient for `b` has no neighbour to be fused with.
+    assert launches == [(5000, 3)]
 
 
 def test_inductor_on_channels_last():

@@ -6,9 +6,9 @@ import random
 import pytest
 import torch
 from torch import func
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
-import torch_mlu_cross  # noqa: F401
+from torch_mlu_cross import use_backend
 
 from .samples import FLOATS, assert_same_bits, random_call
 
@@ -116,8 +116,10 @@ def test_inputs_that_belong_to_different_levels(backend):
 def test_against_finite_differences(dtype):
     a = torch.randn(2, 3, 1, dtype=dtype, requires_grad=True)
     b = torch.randn(1, 3, 2, dtype=dtype, requires_grad=True)
-    assert torch.autograd.gradcheck(ours, (a, b, 1), check_forward_ad=True, check_batched_grad=True)
-    assert torch.autograd.gradgradcheck(ours, (a, b, 1), check_fwd_over_rev=True)
+    inputs = a, b, 1
+    with use_backend("aten"):  # With a name, even small calls get our derivatives.
+        assert gradcheck(ours, inputs, check_forward_ad=True, check_batched_grad=True)
+        assert gradgradcheck(ours, inputs, check_fwd_over_rev=True)
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.complex128], ids=str)
@@ -151,15 +153,16 @@ def test_a_tangent_survives_a_level_opened_as_compiled_graphs_do(backend, rows):
 
 
 @pytest.mark.parametrize("needs", [(True, False), (False, True), (True, True)])
-def test_an_input_is_saved_only_if_the_other_needs_a_gradient(needs):
+def test_an_input_is_saved_only_if_the_other_needs_a_gradient(backend, needs):
     a, b = (torch.randn(4, 3, requires_grad=need) for need in needs)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.data_ptr()), id):
         ours(a, b)
-    assert saved == [x.data_ptr() for x, need in ((a, needs[1]), (b, needs[0])) if need]
+    expected = [x.data_ptr() for x, need in ((a, needs[1]), (b, needs[0])) if need]
+    assert sorted(saved) == sorted(expected)
 
 
-def test_an_unneeded_input_may_change_and_is_not_kept_alive():
+def test_an_unneeded_input_may_change_and_is_not_kept_alive(backend):
     leaf, b = torch.randn(4, 3, requires_grad=True), torch.randn(4, 3)
     a = leaf * 1
     result = ours(a, b)

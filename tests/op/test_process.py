@@ -5,6 +5,7 @@ import shutil
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,7 +33,8 @@ def test_import_is_silent_and_light():
         assert state() == before
         added = {name.split(".")[0] for name in set(sys.modules) - loaded}
         assert added - set(sys.stdlib_module_names) <= {"torch", "torch_mlu_cross"}, added
-        assert "torch._dynamo" not in sys.modules
+        heavy = ("torch._dynamo", "torch._inductor", "torch.onnx", "torch.distributed")
+        assert not [name for name in set(sys.modules) - loaded if name.startswith(heavy)]
     """)
     assert done.stdout + done.stderr == ""
 
@@ -62,6 +64,15 @@ def test_the_kernel_runs_on_as_many_threads_as_torch_is_told():
             torch_mlu_cross.cross(a, a, 1)
             assert count() - before == threads - 1
     """)
+
+
+def test_on_windows_the_thread_pool_is_sought_in_the_library_that_defines_it(monkeypatch):
+    libraries = {"torch_cpu.dll": SimpleNamespace(torch_parallel_for=SimpleNamespace())}
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        patch.setattr("ctypes.CDLL", lambda path: libraries.get(os.path.basename(path)))
+        found = system._torch_parallel_for.__wrapped__()
+    assert found is libraries["torch_cpu.dll"].torch_parallel_for
 
 
 class Products(torch.utils.data.Dataset):

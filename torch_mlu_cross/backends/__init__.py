@@ -4,7 +4,7 @@ A back end is a module with the three functions of `choice.Backend`.
 """
 
 from .choice import NAMES, BackendError, choosing, chosen, load, use_backend
-from .dispatch import is_small, run, run_automatically_on_cpu, run_on_cpu, run_on_cpu_into
+from .dispatch import is_small, run, run_on_cpu, run_on_cpu_into, run_on_cpu_kernel
 
 __all__ = [
     "NAMES",
@@ -14,8 +14,8 @@ __all__ = [
     "is_small",
     "load",
     "run",
-    "run_automatically_on_cpu",
     "run_on_cpu",
     "run_on_cpu_into",
+    "run_on_cpu_kernel",
     "use_backend",
 ]

@@ -35,6 +35,11 @@ class Backend(Protocol):
 class _ThreadChoice(threading.local):
     name: str | None = None
 
+    @property
+    def is_automatic(self) -> bool:
+        """What compiled graphs are guarded on, so that all the names share one."""
+        return self.name is None
+
 
 this_thread = _ThreadChoice()
 
@@ -55,7 +60,7 @@ def choosing(name: str | None) -> Iterator[None]:
     """Set this thread's choice, unchecked."""
     if name is not None and torch.compiler.is_dynamo_compiling():
         # Compiled autograd traces the backward, and would lose the choice as in `use_backend`.
-        torch._dynamo.graph_break()
+        _break_graph()
     previous, this_thread.name = this_thread.name, name
     try:
         yield
@@ -75,10 +80,14 @@ def use_backend(name: str) -> Iterator[None]:
     """
     if torch.compiler.is_dynamo_compiling():
         # A traced block would be over before its graph ran, and the choice would be lost.
-        torch._dynamo.graph_break()
+        _break_graph()
     _require(name)
     with choosing(name):
         yield
+
+
+def _break_graph() -> None:
+    torch.compiler.disable(lambda: None)()
 
 
 @untraced

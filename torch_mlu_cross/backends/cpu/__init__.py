@@ -7,8 +7,8 @@
 import functools
 import importlib
 import os
+import struct
 import threading
-from array import array
 from types import ModuleType
 
 import torch
@@ -19,6 +19,7 @@ from . import layout, rounding, system
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
+_ADDRESSES = struct.Struct("3P")
 _compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A DataLoader worker forked in the middle of a compilation would inherit Numba's locks, held.
@@ -83,31 +84,31 @@ class Launch:
         shape: axes.Ints,
         out_strides: axes.Ints | None = None,
     ) -> None:
+        out_strides = out_strides or axes.contiguous_strides(shape)
         strides = (
             axes.broadcast_strides(a.shape, a.stride()),
             axes.broadcast_strides(b.shape, b.stride()),
-            out_strides or axes.contiguous_strides(shape),
+            out_strides,
         )
-        self._shape = shape
-        self._plan = layout.plan(shape, dim, strides, a.element_size())
+        block, runs, grain, table = layout.plan(shape, dim, strides, a.element_size())
         compiler, fused = _compiler(), rounding.fused_product(a.dtype)
         assert not isinstance(compiler, str)
         with _compiling:
-            kernel = compiler.build(str(a.dtype).removeprefix("torch."), fused, self._plan.block)
-        self._kernel = kernel.address
+            kernel = compiler.build(str(a.dtype).removeprefix("torch."), fused, block)
+        self._table = table.tobytes()
+        self._allocate = system.allocator(shape, out_strides, a.dtype)
+        self._run = system.parallel_for(runs, grain, kernel.address)
 
     def cross(self, a: Tensor, b: Tensor) -> Tensor:
         """The product in a new tensor."""
-        out = a.new_empty(self._shape)
-        system.prefer_huge_pages(out)
+        out = self._allocate()
         self.fill(out, a, b)
         return out
 
     def fill(self, out: Tensor, a: Tensor, b: Tensor) -> None:
         """Write the product to `out`, for which `can_fill` holds."""
-        _, runs, grain, table = self._plan
-        arguments = array("q", (a.data_ptr(), b.data_ptr(), out.data_ptr())) + table
-        system.parallel_for(runs, grain, self._kernel, arguments.buffer_info()[0])
+        if self._run(_ADDRESSES.pack(a.data_ptr(), b.data_ptr(), out.data_ptr()) + self._table):
+            raise RuntimeError("cross: torch_parallel_for failed")
 
 
 @functools.cache

@@ -1,14 +1,21 @@
-"""The two native services that the CPU kernel uses: torch's thread pool and huge pages."""
+"""The native services that the CPU kernel uses: torch's thread pool, its allocator, huge pages."""
 
 import ctypes
 import functools
+import math
 import mmap
+import sys
 from collections.abc import Callable
-from ctypes import c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
 
 import torch
+from torch import Tensor
 
-_Kernel = ctypes.CFUNCTYPE(None, c_int64, c_int64, c_void_p)
+from ... import _torch_internals as internals
+from ..axes import Ints
+
+_Kernel = ctypes.CFUNCTYPE(None, c_int64, c_int64, c_char_p)
 # glibc maps every allocation from this size up afresh, and page faults then dominate the time.
 _FRESH_BYTES = 32 << 20
 
@@ -18,33 +25,52 @@ def has_thread_pool() -> bool:
     return _torch_parallel_for() is not None
 
 
-def parallel_for(count: int, grain: int, kernel: int, arguments: int) -> None:
-    """Call the C function `kernel(begin, end, arguments)` over `range(count)`, without the GIL.
+def parallel_for(count: int, grain: int, kernel: int) -> Callable[[bytes], int | None]:
+    """A function of `arguments` that calls the C function `kernel(begin, end, arguments)`.
 
-    Numba's own `prange` would start a second OpenMP runtime that ignores `set_num_threads`.
+    It covers `range(count)`, without the GIL, and returns a true value on failure. Numba's own
+    `prange` would start a second OpenMP runtime that ignores `set_num_threads`.
     """
     run_in_pool = _torch_parallel_for()
-    if run_in_pool is None:
-        _Kernel(kernel)(0, count, arguments)
-    elif run_in_pool(0, count, grain, kernel, arguments):
-        raise RuntimeError("cross: torch_parallel_for failed")
+    if run_in_pool is None or count <= grain:
+        return functools.partial(_Kernel(kernel), 0, count)
+    return functools.partial(run_in_pool, 0, count, grain, kernel)
 
 
-def prefer_huge_pages(out: torch.Tensor) -> None:
-    """Advise Linux to back a large, untouched output with huge pages. It is free to decline."""
-    if out.nbytes >= _FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-        address, size = out.data_ptr(), out.nbytes
-        skipped = -address % mmap.PAGESIZE
-        length = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-        _libc().madvise(c_void_p(address + skipped), c_size_t(length), c_int(mmap.MADV_HUGEPAGE))
+def allocator(shape: Ints, strides: Ints, dtype: torch.dtype) -> Callable[[], Tensor]:
+    """A function that makes a new CPU tensor."""
+    # The private one takes half the time, because it skips the dispatcher.
+    if empty_strided := internals.get("empty_strided_cpu"):
+        allocate = functools.partial(empty_strided, shape, strides, dtype)
+    else:
+        allocate = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device="cpu")
+    if math.prod(shape) * dtype.itemsize >= _FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        return lambda: _on_huge_pages(allocate())
+    return allocate
+
+
+def _on_huge_pages(out: Tensor) -> Tensor:
+    """Advise Linux to back an untouched tensor with huge pages. It is free to decline."""
+    address, size = out.data_ptr(), out.nbytes
+    skipped = -address % mmap.PAGESIZE
+    length = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    _libc().madvise(c_void_p(address + skipped), c_size_t(length), c_int(mmap.MADV_HUGEPAGE))
+    return out
 
 
 @functools.cache
 def _torch_parallel_for() -> Callable[..., int] | None:
-    # A symbol is looked up in a library's dependencies too, and libtorch_cpu is one of these.
-    function = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)
-    if function is not None:
-        function.argtypes = [c_int64, c_int64, c_int64, c_void_p, c_void_p]
+    # Windows looks for a symbol in the named library alone. Other systems also search its
+    # dependencies, which finds libtorch_cpu wherever a distribution has put it.
+    if sys.platform == "win32":
+        library = str(Path(torch.__file__).parent / "lib" / "torch_cpu.dll")
+    else:
+        library = internals.get("extension_file")
+    try:
+        function = ctypes.CDLL(library).torch_parallel_for
+    except (OSError, AttributeError):
+        return None
+    function.argtypes = [c_int64, c_int64, c_int64, c_void_p, c_char_p]
     return function
 
 
