@@ -30,6 +30,7 @@ def test_bench_prints_its_table(capsys, monkeypatch):
     assert main(["bench", "--quick", "--vectors", "2048"]) == 0
     printed = capsys.readouterr().out
     assert printed.count("| yes |") == 11 and "geometric mean" in printed
+    assert all(f"\n| {size} | " in printed for size in ("4", "1,000", "2,048"))
 
 
 @pytest.mark.parametrize("count", ["0", "-5", "many", str(1 << 40)])

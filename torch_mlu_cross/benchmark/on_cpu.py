@@ -12,7 +12,9 @@ from torch import Tensor
 from .timing import machine, median_seconds
 
 _ROUNDS = 15
+_SIZES = (4, 100, 500, 1_000, 1_500, 2_000, 3_000, 10_000)
 _PEERS = ("ours", "torch.add", "torch.cross", "numpy.cross", "compiled")
+_Cross = Callable[[Tensor, Tensor, int], Tensor]
 
 
 class _Case(NamedTuple):
@@ -33,16 +35,11 @@ def report(vectors: int, quick: bool) -> bool:
 
     mean = statistics.geometric_mean(speedup for speedup, _ in dense)
     print(f"\nContiguous cases, geometric mean: {mean:.1f} times as fast as torch.cross.")
-    ours, theirs = _forward_and_backward(vectors)
-    print(
-        f"Forward and backward, float32 (N, 3): {ours * 1e6:,.0f} against torch's "
-        f"{theirs * 1e6:,.0f}, {theirs / ours:.1f} times as fast."
-    )
-    ours, theirs = _tiny_call()
-    print(
-        f"One (4, 3) call: {ours * 1e6:.1f} against torch's {theirs * 1e6:.1f}, "
-        f"{ours / theirs:.1f} times as long."
-    )
+    print("\nfloat32 (N, 3) by size. Each pair is ours and torch.cross, and then their ratio.\n")
+    print("| N | forward | ratio | forward and backward | ratio |")
+    print("| --- " * 5 + "|")
+    for size in (*(size for size in _SIZES if size < vectors), vectors):
+        print(f"| {size:,} | {_by_size(size, _forward)} | {_by_size(size, _with_backward)} |")
     return all(same for _, same in dense + other)
 
 
@@ -94,28 +91,27 @@ def _compiled(case: _Case) -> Callable[[], object] | None:
     call = functools.partial(torch.compile(torch.cross, dynamic=False), case.a, case.b, case.dim)
     try:
         call()
-    except torch._dynamo.exc.TorchDynamoException:
+    except RuntimeError:
         return None
     return call
 
 
-def _forward_and_backward(vectors: int) -> tuple[float, float]:
-    a, b = (_random(vectors, 3).requires_grad_() for _ in range(2))
-    upstream = _random(vectors, 3)
-    return _against_torch(lambda f: lambda: torch.autograd.grad(f(a, b, 1), (a, b), upstream))
+def _forward(cross: _Cross, a: Tensor, b: Tensor) -> Callable[[], object]:
+    return functools.partial(cross, a, b, 1)
 
 
-def _tiny_call() -> tuple[float, float]:
-    a, b = _random(4, 3), _random(4, 3)
-    return _against_torch(lambda f: functools.partial(f, a, b, 1))
+def _with_backward(cross: _Cross, a: Tensor, b: Tensor) -> Callable[[], object]:
+    upstream = torch.ones_like(a)
+    a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
+    return lambda: torch.autograd.grad(cross(a, b, 1), (a, b), upstream)
 
 
-def _against_torch(
-    make_call: Callable[[Callable[..., Tensor]], Callable[[], object]],
-) -> tuple[float, float]:
-    calls = {"ours": make_call(torch.ops.mlu.cross), "torch": make_call(torch.cross)}
-    times = median_seconds(calls, _ROUNDS)
-    return times["ours"], times["torch"]
+def _by_size(size: int, make_call: Callable[[_Cross, Tensor, Tensor], Callable[[], object]]) -> str:
+    """Two cells of the table of sizes."""
+    a, b = _random(size, 3), _random(size, 3)
+    calls = {"ours": make_call(torch.ops.mlu.cross, a, b), "torch": make_call(torch.cross, a, b)}
+    ours, theirs = median_seconds(calls, _ROUNDS).values()
+    return f"{ours * 1e6:,.1f}, {theirs * 1e6:,.1f} | {ours / theirs:.2f}"
 
 
 def _random(*shape: int) -> Tensor:
