@@ -42,6 +42,9 @@ PATHS = {
     "FrameAction": "torch._C:_dynamo.eval_frame._FrameAction",
     "FrameStrategy": "torch._C:_dynamo.eval_frame._FrameExecStrategy",
     "set_frame_strategy": "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
+    # The compiler of factors.
+    "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "storage_address": "torch:UntypedStorage._cdata",
     # Dynamo's guards. These and the rest import their modules, which takes seconds.
     "AttrSource": "torch._dynamo.source:AttrSource",
     "current_node": "torch._dynamo.utils:get_current_node",
@@ -82,6 +85,22 @@ def missing(*names: str) -> str | None:
 def in_dual_level() -> bool:
     """Whether `forward_ad.dual_level` is known to be open."""
     return getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
+
+
+def dispatch_mode() -> Any:
+    """A base for modes that do not import Dynamo, which takes seconds. `object` if there is none."""
+    without_dynamo = {"_should_skip_dynamo": classmethod(lambda cls: False)}
+    return type("Mode", (get("DispatchMode") or object,), without_dynamo)
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """The same for tensors that are views of each other, and for no others that are alive."""
+    return tensor.untyped_storage()._cdata
+
+
+def writes_to_an_argument(op: Any) -> bool:
+    """Whether an overload, such as `torch.ops.aten.add_.Tensor`, is in place or has an `out`."""
+    return op._schema.is_mutable
 
 
 def __getattr__(name: str) -> Any:

@@ -1,12 +1,12 @@
 """A user's function: when two of them are the same, and what one takes from outside."""
 
 import contextlib
-import dis
-import functools
 import types
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
+
+from ..._reach import reach
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class UserFunction:
         function, found = self.call, Captured()
         if isinstance(function, types.FunctionType):
             code, outside = function.__code__, function.__globals__
-            found.update({name: outside[name] for name in _global_names(code) if name in outside})
+            found.update({name: outside[name] for name in reach(code).globals if name in outside})
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 with contextlib.suppress(ValueError):
                     found[name] = cell.cell_contents
@@ -60,9 +60,3 @@ class Captured(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Captured, ()
-
-
-@functools.lru_cache(maxsize=256)
-def _global_names(code: types.CodeType) -> list[str]:
-    # Attribute names are in `co_names` too, so only the instructions tell which are globals.
-    return [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ... import _reach
+from ..._reach import Reach
 from ..._torch_internals import OP_TYPES
 from . import codec, origins
 from .calls import Task
-from .origins import Reach
 
 _ATOMS = (type(None), bool, float, complex, str, bytes, range, type(...), torch.dtype, torch.device)
 _BY_TEXT = (np.dtype, *OP_TYPES)
@@ -218,7 +219,7 @@ class _Walk:
                 self._named(cells)
             return
         self.user_modules.add(outside.get("__name__", ""))
-        reach = origins.reach(code)
+        reach = _reach.reach(code)
         self._text("function", function.__name__)
         self._code(code)
         self._items("defaults", (function.__defaults__, function.__kwdefaults__))

@@ -4,64 +4,15 @@ import dis
 import functools
 import importlib.metadata
 import importlib.util
-import itertools
 import site
 import sys
 import sysconfig
 import zlib
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 _PACKAGE = Path(__file__).resolve().parents[2]
-
-
-class Reach(NamedTuple):
-    """What code takes from outside: globals, every name in it, and (module, level, members) imports.
-
-    `whole` has the names whose values it passes on, and does not just take an attribute of.
-    """
-
-    globals: tuple[str, ...]
-    names: tuple[str, ...]
-    imports: tuple[tuple[str, int, tuple[str, ...]], ...]
-    whole: frozenset[str]
-
-
-@functools.lru_cache(maxsize=4096)
-def reach(code: CodeType) -> Reach:
-    """Of the code and of the functions, classes and comprehensions inside it."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    found = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-    imports = [
-        (step.argval, steps[at - 2].argval, steps[at - 1].argval or ())
-        for at, step in enumerate(steps)
-        if step.opname == "IMPORT_NAME"
-    ]
-    names = list(code.co_names)
-    whole: set[str] = set()
-    for inner in (reach(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
-        found += inner.globals
-        names += inner.names
-        imports += inner.imports
-        whole |= inner.whole
-    for step, after in itertools.pairwise(steps):
-        if "LOAD_" in step.opname and step.opname not in ("LOAD_CONST", "LOAD_CLOSURE"):
-            loaded = _operands(step)
-            dotted = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval != "__dict__"
-            whole.update(loaded[:-1] if dotted else loaded)
-    for step, after in itertools.pairwise(steps):
-        binds = step.opname in ("IMPORT_NAME", "IMPORT_FROM") and "STORE_" in after.opname
-        if binds and _operands(after)[0] in whole:
-            whole.add(step.argval)
-    return Reach(
-        tuple(sorted(set(found))), tuple(sorted(set(names))), tuple(imports), frozenset(whole)
-    )
-
-
-def _operands(step: dis.Instruction) -> tuple[Any, ...]:
-    # From Python 3.13, one instruction may name two variables.
-    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
 
 def is_exported(function: FunctionType) -> bool:
