@@ -44,7 +44,6 @@ PATHS = {
     "set_frame_strategy": "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
     # The compiler of factors.
     "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
-    "storage_address": "torch:UntypedStorage._cdata",
     # Dynamo's guards. These and the rest import their modules, which takes seconds.
     "AttrSource": "torch._dynamo.source:AttrSource",
     "current_node": "torch._dynamo.utils:get_current_node",
