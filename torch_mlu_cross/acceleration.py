@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from . import backends
 from ._untraced import untraced
@@ -43,19 +42,14 @@ def accelerate() -> Iterator[None]:
                 _remove()
 
 
-@untraced
-def _linalg_cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
-    # Once a call is in Python, even a tiny one gets to our kernel sooner than back to torch's.
-    return backends.run_on_cpu_kernel(a, b, dim)
-
-
 def _install() -> None:
     global _override
     aten.overridden = True
     _override = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        _override.impl("linalg_cross", _linalg_cross, "CPU")
+        # Once a call is in Python, even a tiny one gets to our kernel sooner than back to torch's.
+        _override.impl("linalg_cross", untraced(backends.run_on_cpu_kernel), "CPU")
     if hasattr(torch.library, "get_kernel"):
         _recent_kernels.append(torch.library.get_kernel("aten::linalg_cross", "CPU"))
 

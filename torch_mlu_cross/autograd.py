@@ -30,7 +30,7 @@ def differentiable_cross(keys: Any, a: Tensor, b: Tensor, dim: int | None = None
     """The op's kernel for the Autograd key."""
     if dim is None:
         dim = _arguments.default_dim(a.shape, b.shape)
-    if keys == _PLAIN_CALL and shortcut.AVAILABLE:
+    if shortcut.comparable(keys) == _PLAIN_CALL and shortcut.AVAILABLE:
         product = shortcut.without_function(a, b, dim)
         return _Cross.apply(a, b, dim, backends.run_on_cpu) if product is None else product
     with internals.allow_single_level():
@@ -91,7 +91,9 @@ class _Cross(internals.get("SingleLevelFunction") or object):  # type: ignore[mi
         # A missing tangent stays None. As zeros it would turn an infinite input into NaN.
         ctx.set_materialize_grads(False)
         needs_a, needs_b, _, _ = ctx.needs_input_grad
-        ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
+        # In ATen's order. A checkpoint matches saved tensors by position, and may be recomputed
+        # by ATen's derivative where the first run used this one.
+        ctx.save_for_backward(b if needs_a else None, a if needs_b else None)
         ctx.save_for_forward(a, b)
         return product(a, b, dim)
 
@@ -99,7 +101,7 @@ class _Cross(internals.get("SingleLevelFunction") or object):  # type: ignore[mi
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None, None
-        a, b = ctx.saved_tensors
+        b, a = ctx.saved_tensors
         if ctx.backend is None:
             return _gradients(a, b, grad, ctx.dim)
         with backends.choosing(ctx.backend):

@@ -6,6 +6,7 @@ profiler, still gets it.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,10 +22,13 @@ AVAILABLE = not internals.missing("tensor_keys", "thread_keys", "is_profiling", 
 _tensor_keys, _thread_keys, _is_profiling, _unpack_dual = map(
     internals.get, ("tensor_keys", "thread_keys", "is_profiling", "unpack_dual")
 )
+# A set of dispatch keys as a value. torch 2.5 compares the sets themselves by identity.
+comparable: Callable[[Any], object] = getattr(DispatchKeySet, "raw_repr", repr)
 
 
-def key_set(first: DispatchKey, *rest: DispatchKey) -> DispatchKeySet:
-    return functools.reduce(DispatchKeySet.add, rest, DispatchKeySet(first))
+def key_set(first: DispatchKey, *rest: DispatchKey) -> object:
+    """The `comparable` set of these keys."""
+    return comparable(functools.reduce(DispatchKeySet.add, rest, DispatchKeySet(first)))
 
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
@@ -52,7 +56,7 @@ def attempt(a: Any, b: Any, dim: Any) -> Tensor | None:
         and a.is_cpu
         and b.is_cpu
         and AVAILABLE
-        and _thread_keys() in _PLAIN_THREAD
+        and comparable(_thread_keys()) in _PLAIN_THREAD
         and not (has_torch_function_variadic(a, b) or _is_profiling())
     ):
         return without_function(a, b, dim)
@@ -67,7 +71,7 @@ def without_function(a: Tensor, b: Tensor, dim: int) -> Tensor | None:
     automatic = this_thread.name is None
     if not (automatic and backends.is_small(a, b)):
         if not ((a.requires_grad or b.requires_grad) and torch.is_grad_enabled()):
-            plain = _tensor_keys(a) == _PLAIN_TENSOR == _tensor_keys(b)
+            plain = comparable(_tensor_keys(a)) == _PLAIN_TENSOR == comparable(_tensor_keys(b))
             if not plain or has_tangent(a) or has_tangent(b):
                 return None
             run = backends.run_on_cpu_kernel if automatic else backends.run

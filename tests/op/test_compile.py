@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_mlu_cross
 from torch_mlu_cross.backends import choosing
+from torch_mlu_cross.integrations import dynamo
 
 from ..support import run_code
 from .samples import assert_same_bits
@@ -42,7 +43,7 @@ def test_inductor_fuses_with_dynamic_shapes_compiles_once_and_keeps_the_bits(lau
         for pair in zip(*grads, strict=True):
             assert_same_bits(*pair)
     # The gradient for `b` has no neighbour to be fused with.
-    assert launches == [(5000, 3)]
+    assert launches == [(5000, 3)] * (1 if dynamo.SUPPORTED else 3)
 
 
 def test_inductor_on_channels_last():

@@ -1,10 +1,12 @@
 """Every derivative through a direct `torch.ops.mlu.cross` call, against `torch.linalg.cross`'s."""
 
+import contextlib
 import itertools
 import random
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import func
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
@@ -86,8 +88,6 @@ CHECKS = {
 @pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
 @pytest.mark.parametrize("name", CHECKS)
 def test_transform(backend, name):
-    import torch.utils.checkpoint
-
     x = torch.randn(2, 3, dtype=torch.float64)
     torch.testing.assert_close(CHECKS[name](curved(ours), x), CHECKS[name](curved(torchs), x))
 
@@ -160,6 +160,17 @@ def test_an_input_is_saved_only_if_the_other_needs_a_gradient(backend, needs):
         ours(a, b)
     expected = [x.data_ptr() for x, need in ((a, needs[1]), (b, needs[0])) if need]
     assert sorted(saved) == sorted(expected)
+
+
+@pytest.mark.parametrize("named_first", [False, True])
+def test_a_checkpoint_may_be_recomputed_by_the_other_derivative(named_first):
+    a, b = (torch.randn(4, 3, requires_grad=True) for _ in range(2))
+    blocks = [contextlib.nullcontext(), use_backend("aten")]
+    with blocks[named_first]:
+        loss = torch.utils.checkpoint.checkpoint(ours, a, b, use_reentrant=False).sum()
+    with blocks[not named_first]:
+        actual = torch.autograd.grad(loss, (a, b))
+    torch.testing.assert_close(actual, torch.autograd.grad(torchs(a, b).sum(), (a, b)))
 
 
 def test_an_unneeded_input_may_change_and_is_not_kept_alive(backend):

@@ -14,6 +14,7 @@ from torch_mlu_cross.integrations import dynamo
 from .samples import any_bits, assert_same_bits
 
 op = torch.ops.mlu.cross
+pytestmark = pytest.mark.skipif(not dynamo.SUPPORTED, reason="this torch is too old to fuse on")
 
 
 @pytest.fixture(autouse=True)

@@ -121,7 +121,7 @@ def test_without_a_name_that_fusion_needs_a_warning_says_which(monkeypatch):
     from torch_mlu_cross import integrations
     from torch_mlu_cross.integrations import inductor
 
-    assert not internals.missing(*inductor._NEEDED)
+    monkeypatch.setattr(inductor.dynamo, "SUPPORTED", True)
     for name in inductor._NEEDED:
         with monkeypatch.context() as patch, pytest.warns(match=r"not be fused.*no torch\.gone"):
             patch.setitem(internals.PATHS, name, "torch:gone")

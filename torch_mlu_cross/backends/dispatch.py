@@ -43,7 +43,7 @@ def run_on_cpu(a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
     return run_on_cpu_kernel(a, b, dim)
 
 
-def run_on_cpu_kernel(a: Tensor, b: Tensor, dim: int) -> Tensor:
+def run_on_cpu_kernel(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
     """Run dense CPU tensors on our kernel if it takes them, whatever the thread has named."""
     call = (dim, a.dtype, b.dtype, a.shape, b.shape, a.stride(), b.stride())
     launch = _launches.get(call)

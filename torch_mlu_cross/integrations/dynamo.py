@@ -10,6 +10,8 @@ from torch import Tensor
 from .. import _torch_internals as internals
 from ..backends import choice
 
+# The oldest torch on which fused code has been checked. On 2.5 its `fma` does not compile.
+SUPPORTED = torch.__version__ >= "2.13"
 NEEDED = ("current_node", "current_tracer", "AttrSource", "GuardBuilder", "install_guard")
 # 16-bit floats are left out: Inductor keeps them in float32, and drops the roundings in between.
 _FUSIBLE = (torch.float32, torch.float64)
@@ -36,7 +38,7 @@ def may_fuse(a: Tensor) -> bool:
 
 
 def _is_fusible(a: Tensor) -> bool:
-    return a.device.type == "cpu" and a.dtype in _FUSIBLE
+    return SUPPORTED and a.device.type == "cpu" and a.dtype in _FUSIBLE
 
 
 def _guard(tracer: Any) -> None:

@@ -2,8 +2,8 @@
 
 Fused code cannot hand a product to a named back end, so it takes three steps:
 
-1. While Dynamo traces a call, `dynamo.guard_choice` ties the graph to whether the thread has named one.
-2. If it has not, `_decompose` turns each `mlu::cross` of that graph into `mlu::_fusible_cross`.
+1. While Dynamo traces a call, `dynamo.guard_choice` ties the graph to whether one is named.
+2. If none is, `_decompose` turns each `mlu::cross` of that graph into `mlu::_fusible_cross`.
 3. `_lower` writes that as arithmetic, rounded as this torch's kernel rounds.
 
 A graph that comes by another way, as from `torch.export`, has no guard and keeps calling the op.
@@ -30,6 +30,8 @@ _library = torch.library.Library("mlu", "FRAGMENT")
 
 
 def register() -> None:
+    if not dynamo.SUPPORTED:
+        return
     if reason := internals.missing(*_NEEDED):
         raise internals.MissingNameError(f"it will not be fused, as {reason}")
     # torch's disk caches know `_lower` by this name alone, so a change of its bits needs a new one.
