@@ -1,6 +1,6 @@
 """A user's manifold, written for one point, as a `Space`."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,13 +57,13 @@ class CustomSpace(Space):
         return self._checked("identity", self.manifold.identity(), self.size).double()
 
     def retract(self, x: Tensor, step: Tensor) -> Tensor:
-        return self._mapped(self.manifold.retract, self.size, x, step)
+        return self._mapped("retract", self.size, x, step)
 
     def local(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._mapped(self.manifold.local, self.tangent_size, x, y)
+        return self._mapped("local", self.tangent_size, x, y)
 
     def between(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._mapped(self.manifold.between, self.size, x, y)
+        return self._mapped("between", self.size, x, y)
 
     def magnitudes(self, x: Tensor) -> Tensor:
         """|d local(x, y) / dy| |x|: the step that a relative change of each stored number makes."""
@@ -88,12 +88,13 @@ class CustomSpace(Space):
         attributes = vars(self.manifold).items()
         return type(self.manifold), tuple((name, comparable(value)) for name, value in attributes)
 
-    def _mapped(self, method: Callable[..., Any], size: int, a: Tensor, b: Tensor) -> Tensor:
+    def _mapped(self, name: str, size: int, a: Tensor, b: Tensor) -> Tensor:
+        method = getattr(self.manifold, name)
         batch = torch.broadcast_tensors(a[0], b[0])[0].shape
         rows = (x.expand(-1, *batch).reshape(len(x), -1).T for x in (a, b))
         if not batch.numel():
             return a.new_zeros(size, *batch)
-        found = torch.vmap(lambda x, y: self._checked(method.__name__, method(x, y), size))(*rows)
+        found = torch.vmap(lambda x, y: self._checked(name, method(x, y), size))(*rows)
         return found.T.reshape(size, *batch).to(a.dtype)
 
     def _checked(self, method: str, value: Any, size: int) -> Tensor:
