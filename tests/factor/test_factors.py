@@ -9,17 +9,23 @@ import torch
 
 from torch_mlu_cross import factor
 from torch_mlu_cross.factor import GraphError, Pose
-from torch_mlu_cross.factor.graph import contents_of
 from torch_mlu_cross.factor.model.factors import measurement_of
 
-from .worlds import F64, World, assert_same_poses, random_information, random_poses
+from .worlds import (
+    F64,
+    World,
+    assert_same_poses,
+    problem_and_guess,
+    random_information,
+    random_poses,
+)
 
 both_dims = pytest.mark.parametrize("dim", [2, 3])
 
 
 def assert_jacobian_is_right(graph):
     """Against central differences, and for analytic ones against autograd too."""
-    problem, state = contents_of(graph).problem(), contents_of(graph).state()
+    problem, state = problem_and_guess(graph)
     matrix = graph.linearize().jacobian.to_scipy().toarray()
     for step in np.random.default_rng(0).standard_normal((3, 1, matrix.shape[1])):
         ahead, behind = (

@@ -8,12 +8,11 @@ import torch
 from torch_mlu_cross import factor
 from torch_mlu_cross.cli import main
 from torch_mlu_cross.factor import FileFormatError, GraphError, Pose, UnderconstrainedError
-from torch_mlu_cross.factor.graph import contents_of
 
 from ..support import shared_file
 from .scenes import Scene
 from .test_factors import assert_jacobian_is_right
-from .worlds import F64, World, assert_same_poses, random_poses
+from .worlds import F64, World, assert_same_poses, problem_and_guess, random_poses
 
 IMU_NOISE = {"accelerometer_sigma": 0.02, "gyroscope_sigma": 0.003, "integration_sigma": 0.001}
 
@@ -55,7 +54,7 @@ def test_a_scene_solves_up_to_its_seven_freedoms(anchor):
 
 
 def test_points_are_eliminated_before_the_cameras_that_see_them():
-    problem = contents_of(Scene().graph()).problem()
+    problem = problem_and_guess(Scene().graph())[0]
     cameras, points, _ = problem.analysis.position[problem.structure.batch_columns[0]].T
     assert (points < cameras).all()
 

@@ -6,6 +6,7 @@ from scipy.spatial.transform import Rotation
 
 from torch_mlu_cross import factor
 from torch_mlu_cross.factor import Pose
+from torch_mlu_cross.factor.graph import contents_of
 
 F64 = torch.float64
 
@@ -60,6 +61,12 @@ class World:
 
     def errors(self, poses):
         return reference_errors(poses, self.first, self.second, self.measured)
+
+
+def problem_and_guess(graph):
+    contents = contents_of(graph)
+    form = contents.working_format(None)
+    return contents.problem(form), contents.state(None, form)
 
 
 def random_information(size, *shape):

@@ -6,12 +6,11 @@ import torch
 from torch_mlu_cross import factor
 from torch_mlu_cross import tensor_orch as orch
 from torch_mlu_cross.factor import Pose
-from torch_mlu_cross.factor.graph import contents_of
 
 from ..factor.scenes import Scene
 from ..factor.test_control import pendulum
 from ..factor.test_planning import ARM, ball
-from ..factor.worlds import F64, World
+from ..factor.worlds import F64, World, problem_and_guess
 
 DEVICES = ["mlu"] if hasattr(torch, "mlu") else [pytest.param("cuda", marks=pytest.mark.cuda)]
 pytestmark = pytest.mark.parametrize("device", DEVICES)
@@ -82,7 +81,7 @@ def test_results_and_gradients_are_the_cpus_and_stay_on_the_device(device, name)
 def test_a_linearisation_is_done_on_the_device_and_copied_once(device, monkeypatch):
     world, copies, to_cpu = World(3), [], torch.Tensor.cpu
     graph = world.graph(world.truth.to(device))
-    problem, state = contents_of(graph).problem(), contents_of(graph).state()
+    problem, state = problem_and_guess(graph)
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: copies.append(x.device.type) or to_cpu(x))
     assert problem.evaluate(state, jacobian=True).jacobian.any() and copies == [device]
 

@@ -90,6 +90,10 @@ def _as_text(graph: factor.Graph, result: factor.Result) -> str:
         f"cost {result.initial_cost:.10g} -> {result.cost:.10g} in {result.iterations} iterations",
         f"{result.reason}: {result.message}",
     ]
+    if math.isfinite(result.reduced_chi_squared):
+        lines.insert(
+            -1, f"chi-squared for each degree of freedom: {result.reduced_chi_squared:.3g}"
+        )
     if result.rejected:
         edges = ["-".join(map(str, one.ids)) for one in result.rejected]
         lines.append(f"rejected {len(edges)} edges (--json lists all): {listed(edges)}")
@@ -103,6 +107,7 @@ def _as_json(graph: factor.Graph, result: factor.Result) -> str:
     report = {
         "cost": number(result.cost),
         "initial_cost": number(result.initial_cost),
+        "reduced_chi_squared": number(result.reduced_chi_squared),
         "converged": result.converged,
         "reason": result.reason,
         "message": result.message,

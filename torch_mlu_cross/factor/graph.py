@@ -32,8 +32,9 @@ class Graph:
     Args:
         batch: makes this that many graphs of one structure, solved in one call. Any guess, data or
             noise may then have that axis first.
-        dtype: float32 or float64, in which it linearises. Left out, it is float32 only if every
-            tensor given as a guess or as data is.
+        dtype: float32 or float64, in which it linearises. Left out, the solver chooses, and a
+            result is float32 if every tensor given as a guess or as data is, unless that would lose
+            digits that matter against the noise.
 
     Attributes:
         notes: what `read` has to say about the file.
@@ -188,24 +189,25 @@ class Graph:
 
     def guess(self) -> Values:
         """The values with which the variables were added, or at which they were fixed."""
-        contents = self._contents
-        batched = contents.precision.format().batched
-        return Values(Snapshot(contents.rosters, contents.state(), batched))
+        return Values(self._contents.guess())
 
     def cost(self, values: Values | None = None) -> Tensor:
         """The cost at `values`, or else at the guess. It is differentiable, and () or (batch,)."""
-        contents = self._contents
-        form, state = contents.precision.format(), contents.state(_snapshot(values))
+        contents, given = self._contents, _snapshot(values)
+        form = contents.working_format(given)
+        state = contents.state(given, form)
         total = torch.zeros(form.graphs, dtype=form.dtype, device=form.device)
         for batch in contents.store.read(form, contents.rosters):
             if not batch.hard:
                 total = total + batch.costs(batch.residuals(batch.gather(state))).sum(1)
-        return total if form.batched else total[0]
+        return (total if form.batched else total[0]).to(contents.result_format(given).dtype)
 
     def linearize(self, values: Values | None = None) -> LinearSystem:
         """The Jacobian and residual at `values`, or else at the guess."""
+        contents, given = self._contents, _snapshot(values)
+        form = contents.working_format(given)
         with torch.no_grad():
-            problem, state = self._contents.problem(), self._contents.state(_snapshot(values))
+            problem, state = contents.problem(form), contents.state(given, form)
             return LinearSystem(problem, problem.evaluate(state, jacobian=True))
 
     def optimize(
@@ -259,10 +261,11 @@ class Graph:
             progress,
             elimination,
             constraint_tolerance,
+            initialize=start is None if initialize is None else initialize,
+            robust=robust,
         )
-        contents, initialize = self._contents, start is None if initialize is None else initialize
-        solution = solve(contents, _snapshot(start), options, initialize, robust)
-        return Result(solution, contents.store.handles)
+        contents = self._contents
+        return Result(solve(contents, _snapshot(start), options), contents.store.handles)
 
     def step(self, start: Values | None = None, **options: Any) -> Result:
         """Take one step from `start`, or else from the guess. Options are those of `optimize`."""

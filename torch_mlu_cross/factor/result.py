@@ -38,6 +38,8 @@ class Result(Values):
     Attributes:
         cost: half the sum of squared whitened residuals, through any loss, without rejected edges.
         initial_cost: that of the values given, which `cost` never exceeds but to meet constraints.
+        reduced_chi_squared: twice the cost for each degree of freedom, which is about 1 if the noise
+            is as stated. It is NaN if there are only as many residuals as unknowns.
         history: the cost after initialisation, and after each of the `iterations` steps.
         reason: "converged", "max_iterations" or "failed". In each case the values are the best found.
         message: the reason in a sentence.
@@ -47,7 +49,8 @@ class Result(Values):
         violation: the largest absolute residual of any hard constraint.
         clearance: the least distance of a planned body from an obstacle, along its whole way.
         limit_excess: by how much a plan's worst joint or speed is past its limit. Within, it is 0.
-        feasible: whether the clearance is positive and the limit excess is zero.
+        feasible: whether the hard constraints are met, the clearance is positive and the limit
+            excess is zero.
     """
 
     def __init__(self, solution: "Solution", added: Mapping[int, Factors]) -> None:
@@ -61,6 +64,7 @@ class Result(Values):
 
         self.cost = shaped(outcome.evaluation.cost)
         self.initial_cost = shaped(solution.initial_cost)
+        self.reduced_chi_squared = shaped(solution.quality.reduced)
         self.history = [shaped(cost) for cost in outcome.history]
         self.iterations = len(outcome.history) - 1
         self.converged = shaped(outcome.reasons == "converged")
@@ -79,13 +83,17 @@ class Result(Values):
         clearance = clearance.min(1, initial=np.inf)
         excess = _measured(problem, outcome.state, lambda model: model.excess).max(1, initial=0)
         self.clearance, self.limit_excess = shaped(clearance), shaped(excess)
-        self.feasible = shaped((clearance > 0) & (excess <= 0))
+        self.feasible = shaped((clearance > 0) & (excess <= 0) & solution.constraints_met)
 
     def covariance(self, variables: VariablesLike) -> Tensor:
         """The marginal covariance of each variable, (*variables.shape, size, size).
 
         It is that of a step: for a pose in its own frame, translation first. Whatever was fixed or held
-        has none, and the rest are relative to it. It carries no gradient.
+        has none, and the rest are relative to it. It carries no gradient. In a batch, a graph that is
+        undetermined gets NaN.
+
+        Raises:
+            GraphError: rounding leaves it too few digits, or the graph has hard constraints.
         """
         scalars = self._scalars(variables)
         blocks = self._covariances.of_each(scalars.reshape(-1, scalars.shape[-1]))
@@ -112,7 +120,7 @@ class Result(Values):
         form = self._solution.problem.form
         return (
             torch.from_numpy(per_graph if form.batched else per_graph[0])
-            .to(form.dtype)
+            .to(self._solution.dtype)
             .to(form.device)
         )
 

@@ -8,36 +8,40 @@ import torch
 
 from .. import autograd
 from . import starts
-from .errors import GraphError
+from .errors import GraphError, UnderconstrainedError
+from .model.feed import Format
 from .model.table import State
 from .model.values import Snapshot
 from .problem.contents import Contents
 from .problem.problem import Problem
-from .solver import diagnosis, gauge, implicit, linear
+from .solver import diagnosis, digits, fit, gauge, implicit, linear
 from .solver.descent import Outcome, descend
 from .solver.options import Options
+from .solver.stopping import broken_rows
 from .sparse.compiled import one_blas_thread
 from .starts.choice import mix
 
 
 class Solution(NamedTuple):
-    """`rejected` has, for each such factor, the number of its `add`, its place there and its graph."""
+    """
+    Attributes:
+        state: the outcome's, in the result's `dtype` and with its gradient.
+        rejected: for each such factor, the number of its `add`, its place there and its graph.
+        constraints_met: for each graph.
+    """
 
     problem: Problem
     state: State
+    dtype: torch.dtype
     outcome: Outcome
     initial_cost: np.ndarray
+    quality: fit.Fit
+    constraints_met: np.ndarray
     notes: list[str]
     rejected: list[tuple[int, int, int]]
 
 
-def solve(
-    contents: Contents,
-    start: Snapshot | None,
-    options: Options,
-    initialize: bool,
-    robust: bool,
-) -> Solution:
+def solve(contents: Contents, start: Snapshot | None, options: Options) -> Solution:
     if autograd.is_transforming():
         raise GraphError(
             "a solve is differentiated by backward(), and cannot run in forward mode or under "
@@ -45,48 +49,98 @@ def solve(
         )
     recording = torch.is_grad_enabled()
     # Autograd makes the Jacobians of custom factors, and inference mode would switch it off.
-    with torch.inference_mode(False), torch.set_grad_enabled(recording):
-        problem, given = contents.problem(), contents.start(start)
-        differentiable = recording and implicit.is_wanted(problem, given)
-        options = replace(options, differentiable=differentiable)
-        constant = {space: values.detach().clone() for space, values in given.items()}
-        with torch.no_grad(), one_blas_thread(), np.errstate(all="ignore"):
+    with torch.inference_mode(False), torch.set_grad_enabled(recording), np.errstate(all="ignore"):
+        attempt = _Attempt(contents, contents.working_format(start), start, options)
+        solution = attempt.run_with_enough_digits()
+        state = solution.state
+        if attempt.options.differentiable:
+            with solution.problem.stopwatch("recording the gradient"):
+                problem, outcome = solution.problem, solution.outcome
+                state = implicit.attach(problem, outcome, attempt.given, attempt.problem.held)
+        return solution._replace(state={s: x.to(solution.dtype) for s, x in state.items()})
+
+
+class _Attempt:
+    """The graph as it is now, in the format in which it is solved."""
+
+    def __init__(
+        self, contents: Contents, form: Format, start: Snapshot | None, options: Options
+    ) -> None:
+        self._contents, self._start = contents, start
+        self.problem, self.given = contents.problem(form), contents.start(start, form)
+        wanted = torch.is_grad_enabled() and implicit.is_wanted(self.problem, self.given)
+        self.options = replace(options, differentiable=wanted)
+
+    def run_with_enough_digits(self) -> Solution:
+        """A float32 solve that is short of digits is done again in float64, if that can be."""
+        if self.problem.form.dtype == torch.float64:
+            return self._narrowed(self._run())
+        try:
+            solution = self._run()
+        except UnderconstrainedError:
+            # Rounding may have put distinct points in one place.
+            if not self._widen():
+                raise
+            return self._narrowed(self._run())
+        coarse = digits.too_coarse_for(solution.problem, solution.outcome)
+        if (coarse or digits.is_ill_conditioned(solution.outcome)) and self._widen():
+            return self._narrowed(self._run())
+        if coarse:
+            solution.notes.append(
+                f"float32 may be too coarse for the noise of {coarse}; use float64"
+            )
+        return solution
+
+    def _widen(self) -> bool:
+        if self._contents.precision.is_chosen:
+            return False
+        try:
+            form = self.problem.form._replace(dtype=torch.float64)
+            wide = _Attempt(self._contents, form, self._start, self.options)
+            with torch.no_grad():
+                wide.problem.evaluate(wide.given, jacobian=False)
+        except (RuntimeError, TypeError):  # A float32 network, device or back end refuses.
+            return False
+        self.problem, self.given = wide.problem, wide.given
+        return True
+
+    def _narrowed(self, solution: Solution) -> Solution:
+        """A graph of float32 tensors gets a float32 result, unless that loses what matters."""
+        if self._contents.precision.format().dtype == torch.float32:
+            with torch.no_grad():
+                if digits.fits_in_float32(solution.problem, solution.outcome):
+                    return solution._replace(dtype=torch.float32)
+        return solution
+
+    def _run(self) -> Solution:
+        problem = self.problem
+        given = {space: values.detach().clone() for space, values in self.given.items()}
+        with torch.no_grad(), one_blas_thread():
             with problem.stopwatch("set-up"):
-                gauged, notes = gauge.fix(problem, constant)
-            solution = _solve(gauged, notes, constant, options, initialize, robust)
+                gauged, notes = gauge.fix(problem, given)
+            solution = _solve(gauged, notes, given, self.options)
             if gauge.rests_on_a_trial(gauged, problem):
                 # A factor that is idle at the guess, such as a wall, can anchor the solution.
-                checked, notes = gauge.fix(problem, constant, solution.state)
+                checked, notes = gauge.fix(problem, given, solution.state)
                 if checked.held.sum() < gauged.held.sum():
-                    solution = _solve(checked, notes, constant, options, initialize, robust)
-        if not differentiable:
-            return solution
-        with problem.stopwatch("recording the gradient"):
-            state = implicit.attach(solution.problem, solution.outcome, given, problem.held)
-        return solution._replace(state=state)
+                    return _solve(checked, notes, given, self.options)
+        return solution
 
 
-def _solve(
-    problem: Problem,
-    notes: list[str],
-    given: State,
-    options: Options,
-    initialize: bool,
-    robust: bool,
-) -> Solution:
-    if not robust:
+def _solve(problem: Problem, notes: list[str], given: State, options: Options) -> Solution:
+    if not options.robust:
         with problem.stopwatch("ordering and analysis"):
             _ = problem.analysis, problem.parts
     diagnosis.require_enough_rows(problem, given)
 
     start = given
     rejected: list[tuple[int, int, int]] = []
-    if robust:
+    if options.robust:
         with problem.stopwatch("outliers"):
-            found = starts.without_false(problem, given, options, initialize)
+            found = starts.without_false(problem, given, options, options.initialize)
         problem, start, rejected, remarks = found
         notes += remarks
-    elif initialize:
+    elif options.initialize:
         with problem.stopwatch("initialisation"):
             start = starts.find(problem, given, options)
     outcome = descend(problem, start, options)
@@ -98,11 +152,23 @@ def _solve(
     diagnosis.check(problem, outcome)
     if isinstance(outcome.solver, linear.QR) and options.elimination is None:
         notes.append("went on by QR, as the normal equations were too badly conditioned")
-    notes += diagnosis.scene_notes(problem, outcome.state)
+    quality = fit.Fit.of(problem, outcome.evaluation)
+    notes += diagnosis.scene_notes(problem, outcome.state) + fit.notes(problem, quality)
     if problem.is_opaque and not problem.is_constrained and outcome.evaluation.jacobian is None:
         # For a covariance. By the time one is asked for, a user's closure may have moved on.
         outcome = outcome._replace(evaluation=problem.evaluate(outcome.state, jacobian=True))
-    return Solution(problem, outcome.state, outcome, initial_cost, notes, rejected)
+    met = _constraints_met(problem, outcome, options)
+    dtype = problem.form.dtype
+    return Solution(
+        problem, outcome.state, dtype, outcome, initial_cost, quality, met, notes, rejected
+    )
+
+
+def _constraints_met(problem: Problem, outcome: Outcome, options: Options) -> np.ndarray:
+    if not problem.is_constrained or outcome.rounding is None:
+        return np.full(problem.form.graphs, not problem.is_constrained)
+    broken = broken_rows(outcome.evaluation, outcome.rounding, options.constraint_tolerance)
+    return ~np.asarray(broken.any(1))
 
 
 def _no_worse_than_given(

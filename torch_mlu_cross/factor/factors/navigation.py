@@ -115,7 +115,10 @@ def imu(
         raise GraphError("imu: measured must come from preintegrate")
     shapes: list[Expected] = [POSES[3], (3,), (), (6,), (9, 6)]
     data = dict(zip(measured._fields, zip(measured, shapes, strict=False), strict=False))
-    noise = Noise("covariance", measured.covariance)
+    hint = (
+        "an interval of one sample needs an integration_sigma above 0 in preintegrate, such as 1e-4"
+    )
+    noise = Noise("covariance", measured.covariance, hint=hint)
     return Factors(_IMU, variables, 9, {**data, "gravity": (gravity, (3,))}, noise)
 
 

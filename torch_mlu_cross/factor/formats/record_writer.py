@@ -41,7 +41,12 @@ class _Writer:
 
     def __init__(self, graph: Graph, values: Values) -> None:
         self.contents = contents = contents_of(graph)
-        self.values = Values(Snapshot(contents.rosters, contents.state(snapshot_of(values)), False))
+        exact = contents.precision.format()._replace(
+            dtype=torch.float64, device=torch.device("cpu")
+        )
+        self.values = Values(
+            Snapshot(contents.rosters, contents.state(snapshot_of(values), exact), False)
+        )
         self.dim = space_of(graph.poses, "the poses", Poses).dim
         tables = {space: table for space, table in contents.tables.items() if len(table.roster)}
         writable = (POSES[self.dim], Vectors(self.dim))
@@ -137,7 +142,7 @@ def _numbers(value: Any) -> Tensor:
 
 def _noise_numbers(entry: Entry, tag: str) -> Tensor:
     record, size = RECORDS[tag], entry.size
-    form, value, _ = entry.measurement.noise or noise.Noise("sigmas", torch.ones(size))
+    form, value, *_ = entry.measurement.noise or noise.Noise("sigmas", torch.ones(size))
     given = noise.Noise(form, value.detach().cpu().double())
     if form == record.form == "sigmas":
         return given.value.expand(*given.value.shape[:-1], size)

@@ -56,6 +56,7 @@ class Layout(NamedTuple):
     count: int  # type: ignore[assignment]
     leading: tuple[int, int]
     own: tuple[int, ...]
+    dtype: torch.dtype
     stored: tuple[Any, ...]
     plain: bool
 
@@ -73,9 +74,9 @@ class Layout(NamedTuple):
         if not fits or any(m not in (1, n) for m, n in pairs):
             raise GraphError(f"{what} has shape {axes}, which does not fit {full}")
         graphs, rows = (1, 1, *leading, *(() if shape else (1,)))[-2:]
-        stored = (type(value), axes, tensor.dtype, tensor.device)
+        stored = (type(value), axes, tensor.device)
         own = axes[len(leading) :]
-        return cls(shape[0] if shape else 1, (graphs, rows), own, stored, datum.plain)
+        return cls(shape[0] if shape else 1, (graphs, rows), own, tensor.dtype, stored, datum.plain)
 
 
 class Feed:
@@ -105,6 +106,11 @@ class Feed:
             del self._values[layout][key]
             if not self._values[layout]:
                 del self._values[layout]
+
+    @property
+    def epsilon(self) -> float:
+        """That of the coarsest dtype in which rows were given."""
+        return max(torch.finfo(layout.dtype).eps for layout in self._values)
 
     def read(self, form: Format) -> Tensor:
         """A differentiable copy of all rows, (own axes, graphs, rows)."""

@@ -10,18 +10,43 @@ from ..tensors import as_float_tensor
 from .feed import Datum
 
 FORMS = ("sigmas", "covariance", "information")
+_REQUIREMENTS = {
+    "sigmas": "positive and finite",
+    "covariance": "symmetric and positive definite",
+    "information": "symmetric and positive semi-definite",
+}
+# A singular matrix that was printed with six digits is indefinite by about this much.
+_SLACK = 1e-5
 
 
 class Noise(NamedTuple):
-    """`value` ends in (m,) or (1,) for sigmas, and otherwise in (m, m)."""
+    """`value` ends in (m,) or (1,) for sigmas, and otherwise in (m, m).
+
+    `hint` is for a factor's own noise, and tells a user how to make that valid.
+    """
 
     form: str
     value: Tensor
     plain: bool = False
+    hint: str = ""
 
     @property
     def datum(self) -> Datum:
         return Datum(self.value, 1 if self.form == "sigmas" else 2, self.plain)
+
+    @property
+    def requirement(self) -> str:
+        """What valid noise is like, for messages."""
+        return _REQUIREMENTS[self.form] + (self.hint and f"; {self.hint}")
+
+    def is_plainly_valid(self) -> bool:
+        """A quick test that nearly all valid noise passes. `whitener` judges the rest."""
+        value = self.value.detach().cpu()
+        if self.form == "sigmas":
+            return bool(((value > 0) & (value < torch.inf)).all())
+        root, failed = torch.linalg.cholesky_ex(value.double())
+        pivots = root.diagonal(0, -2, -1).square() / value.diagonal(0, -2, -1)
+        return not failed.any() and bool((pivots > _SLACK).all()) and torch.equal(value, value.mT)
 
 
 def choose(size: int, **forms: Any) -> Noise | None:
@@ -44,30 +69,22 @@ def choose(size: int, **forms: Any) -> Noise | None:
     return Noise(form, value, Datum.of(value, None, forms[form]).plain)
 
 
-def whitener(form: str, value: Tensor) -> tuple[Tensor, Tensor]:
+def whitener(form: str, value: Tensor, epsilon: float = 0.0) -> tuple[Tensor, Tensor]:
     """W with W'W the information, and where the noise is not valid. Matrix axes come first.
 
-    W is (m, ...), a diagonal, for sigmas, and otherwise (m, m, ...) and upper triangular.
+    W is (m, ...), a diagonal, for sigmas, and otherwise (m, m, ...) and upper triangular. `epsilon` is
+    that of the dtype in which the noise was given, if that was coarser.
     """
     if form == "sigmas":
         return 1 / value, ~((value > 0) & value.isfinite()).all(0)
-    root, invalid = _upper_root(value)
+    root, invalid = _upper_root(value, epsilon)
     if form == "information":
         return root, invalid
     invalid = invalid | (root.diagonal() == 0).any(-1)
     if invalid.any():
         return root, invalid
     inverse = torch.linalg.inv(value.movedim((0, 1), (-2, -1)).double())
-    return _upper_root(inverse.movedim((-2, -1), (0, 1)).to(value.dtype))
-
-
-def requirement(form: str) -> str:
-    """What valid noise is like, for messages."""
-    return {
-        "sigmas": "positive and finite",
-        "covariance": "symmetric and positive definite",
-        "information": "symmetric and positive semi-definite",
-    }[form]
+    return _upper_root(inverse.movedim((-2, -1), (0, 1)).to(value.dtype), 0.0)
 
 
 def whiten(weights: Tensor, residuals: Tensor) -> Tensor:
@@ -92,21 +109,20 @@ def information(noise: Noise, size: int) -> Tensor:
     return noise.value if noise.form == "information" else torch.linalg.inv(noise.value)
 
 
-def _upper_root(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def _upper_root(matrix: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """Cholesky across the whole batch at once, which lets a zero pivot through as a zero row."""
     diagonal = matrix.detach().diagonal().movedim(-1, 0).abs()
     scale = diagonal.sqrt()
     skew = (matrix - matrix.transpose(0, 1)).detach()
     invalid = ~(skew.abs() <= 1e-3 * scale[:, None] * scale).flatten(0, 1).all(0)
-    # A singular matrix that was printed with six digits is indefinite by about this much.
-    slack, tiny = 1e-5, 4 * torch.finfo(matrix.dtype).eps
+    tiny = 4 * max(torch.finfo(matrix.dtype).eps, min(epsilon, torch.finfo(torch.float32).eps))
     rest, rows = 0.5 * (matrix + matrix.transpose(0, 1)), []
     for k in range(len(matrix)):
         pivot = rest[0, 0]
         vanishes = pivot <= tiny * diagonal[k]
         if vanishes.any():
-            too_large = rest[0].abs() > slack**0.5 * scale[k] * scale[k:]
-            invalid = invalid | (vanishes & ((pivot < -slack * diagonal[k]) | too_large.any(0)))
+            too_large = rest[0].abs() > _SLACK**0.5 * scale[k] * scale[k:]
+            invalid = invalid | (vanishes & ((pivot < -_SLACK * diagonal[k]) | too_large.any(0)))
         row = rest[0] * pivot.masked_fill(vanishes, torch.inf).rsqrt()
         rows.append(torch.cat([row.new_zeros(k, *row.shape[1:]), row]))
         rest = rest[1:, 1:].addcmul(row[1:, None], row[1:], value=-1)

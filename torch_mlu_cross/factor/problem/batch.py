@@ -1,5 +1,6 @@
 """Like factors as one batch of tensors, and their evaluation in torch."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -53,6 +54,19 @@ class FactorBatch:
         """Whether it reads things that it has no copy of, which may change or need a gradient."""
         return self.model.opaque or isinstance(self.loss, CustomLoss)
 
+    @functools.cached_property
+    def muted(self) -> Tensor | None:
+        """(graphs, factors): those of zero weight or zero information. None if there are none.
+
+        Their rows are exactly zero whatever their residual is, so that padding may hold anything.
+        """
+        masks = [] if self.weights is None else [self.weights == 0]
+        # Sigmas are finite, so only a matrix can vanish. It then starts with a zero.
+        if self.whitener is not None and self.whitener.dim() == 4 and not self.whitener[0, 0].all():
+            masks.append((self.whitener == 0).flatten(0, 1).all(0))
+        muted = functools.reduce(torch.logical_or, masks) if masks else None
+        return muted if muted is not None and muted.any() else None
+
     def select(self, keep: np.ndarray) -> "FactorBatch":
         """The factors where the mask `keep` is true."""
         at = torch.from_numpy(np.flatnonzero(keep))
@@ -76,7 +90,7 @@ class FactorBatch:
 
     def residuals(self, arguments: Sequence[Tensor]) -> Tensor:
         """Whitened, (m, graphs, factors)."""
-        raw = self.model.residual(*arguments, *self.data)
+        raw = self._silenced(self.model.residual(*self._inputs(arguments)))
         return raw if self.whitener is None else noise.whiten(self.whitener, raw)
 
     def costs(self, residuals: Tensor) -> Tensor:
@@ -90,7 +104,8 @@ class FactorBatch:
         if self.model.linearize is None:
             residuals, jacobian = self.linearize_by_autograd(arguments)
         else:
-            residuals, jacobian = self.model.linearize(*arguments, *self.data)
+            residuals, jacobian = self.model.linearize(*self._inputs(arguments))
+        residuals, jacobian = self._silenced(residuals), self._silenced(jacobian)
         if self.whitener is not None:
             residuals = noise.whiten(self.whitener, residuals)
             noise.whiten_in_place(self.whitener, jacobian)
@@ -105,9 +120,22 @@ class FactorBatch:
     def linearize_by_autograd(self, arguments: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """What `Model.linearize` gives. Factors are independent, so one pull serves a row of all."""
         residuals, pull = torch.func.vjp(
-            lambda *x: self.model.residual(*x, *self.data), *arguments
+            lambda *x: self.model.residual(*self._inputs(x)), *arguments
         )[:2]
         rows = torch.eye(self.size, dtype=residuals.dtype, device=residuals.device)
         parts = torch.vmap(pull)(rows[..., None, None].expand(-1, *residuals.shape))
         pieces = zip(self.spaces, arguments, parts, strict=True)
         return residuals, torch.cat([space.step_jacobian(x, d) for space, x, d in pieces], 1)
+
+    def _inputs(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        """The arguments and data. A muted factor gets a live one's, as 0 times a NaN slope is NaN."""
+        inputs = [*arguments, *self.data]
+        if self.muted is None:
+            return inputs
+        graph, live = divmod(int(self.muted.cpu().flatten().byte().argmin()), len(self))
+        return [
+            torch.where(self.muted, x[..., graph, live, None, None].detach(), x) for x in inputs
+        ]
+
+    def _silenced(self, rows: Tensor) -> Tensor:
+        return rows if self.muted is None else rows.masked_fill(self.muted, 0.0)

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ... import backends
 from ..errors import GraphError
 from ..manifolds.groups import Transform
 from ..manifolds.protocol import Space
 from ..model import losses, noise
 from ..model.factors import Measurement
-from ..model.feed import Datum, Layout, components_first, spread, stack, take
+from ..model.feed import Datum, Format, Layout, components_first, spread, stack, take
 from ..model.table import Roster, Selection, State, Table
 from ..model.values import Snapshot
 from ..model.variables import Ids
@@ -24,6 +25,9 @@ from .store import AddedFactors, FactorStore
 if TYPE_CHECKING:
     from .problem import Problem
     from .structure import Structure
+
+# A guess has no noise to judge its rounding by. Map coordinates lose more than this in float32.
+_COARSE_GUESS = 0.01
 
 
 class Contents:
@@ -110,9 +114,32 @@ class Contents:
             raise GraphError(f"{table.label(min(gone))} has been removed from the graph")
         return Selection(table, serials)
 
-    def state(self, values: Snapshot | None = None) -> State:
+    def result_format(self, values: Snapshot | None) -> Format:
+        """The user's own, in float64 if `values` are a result that needed it."""
+        form = self.precision.format()
+        is_wide = values and any(x.dtype == torch.float64 for x in values.state.values())
+        return (
+            form._replace(dtype=torch.float64) if is_wide and not self.precision.is_chosen else form
+        )
+
+    def working_format(self, values: Snapshot | None) -> Format:
+        """That in which to linearise: float64 wherever nobody could tell, as it costs a CPU little."""
+        form = self.result_format(values)
+        is_seen = self.precision.is_chosen or self.store.is_opaque or backends.chosen()
+        return form if is_seen or form.device.type != "cpu" else form._replace(dtype=torch.float64)
+
+    def guess(self) -> Snapshot:
+        form = self.precision.format()
+        state = self.state(None, form)
+        if not self.precision.is_chosen and form.dtype == torch.float32:
+            exact = self.state(None, form._replace(dtype=torch.float64, device=torch.device("cpu")))
+            if any(((x - x.float()).abs() > _COARSE_GUESS).any() for x in exact.values()):
+                state = {space: x.to(form.device) for space, x in exact.items()}
+        return Snapshot(self.rosters, state, form.batched)
+
+    def state(self, values: Snapshot | None, form: Format) -> State:
         """The guess, with `values` in its place for the variables that they have."""
-        form, state = self.precision.format(), {}
+        state = {}
         for space, roster in values.rosters.items() if values else ():
             table = self.tables.get(space)
             if table is None or (len(roster) and not table.shared_with(roster.table)):
@@ -130,9 +157,9 @@ class Contents:
             state[space] = given
         return state
 
-    def start(self, values: Snapshot | None) -> State:
+    def start(self, values: Snapshot | None, form: Format) -> State:
         """Where a solve starts. What is fixed is at its guess, and `values` pass on no gradient."""
-        form, state = self.precision.format(), self.state(values)
+        state = self.state(values, form)
         if values is not None:
             for space, table in self.tables.items():
                 state[space] = state[space].detach()
@@ -141,13 +168,13 @@ class Contents:
                     state[space] = torch.where(mask, table.guess(form), state[space])
         return state
 
-    def problem(self) -> "Problem":
+    def problem(self, form: Format) -> "Problem":
         """The factors with their data as it is now. The structure is kept while it still fits."""
         # These load SciPy and Numba, which importing the package must not.
         from .problem import Problem, Stopwatch
         from .structure import Columns, Structure
 
-        form, rosters, stopwatch = self.precision.format(), self.rosters, Stopwatch()
+        rosters, stopwatch = self.rosters, Stopwatch()
         if not any(map(len, rosters.values())):
             raise GraphError("this graph has no variables")
         with stopwatch("set-up"):

@@ -1,4 +1,4 @@
-"""The dtype and the device in which a graph linearises."""
+"""The dtype and the device of a graph."""
 
 from collections.abc import Iterable
 
@@ -20,6 +20,11 @@ class Precision:
         self._seen: set[torch.dtype] = set()
         self._device = torch.device("cpu")
 
+    @property
+    def is_chosen(self) -> bool:
+        """Whether the user has named the dtype."""
+        return self._dtype is not None
+
     def observe(self, data: Iterable[Datum]) -> None:
         for datum in data:
             tensor = datum.tensor
@@ -29,6 +34,7 @@ class Precision:
                     self._device = tensor.device
 
     def format(self) -> Format:
+        """That of the user's tensors, and so of results that lose nothing by it."""
         single = bool(self._seen) and torch.float64 not in self._seen
         dtype = self._dtype or (torch.float32 if single else torch.float64)
         return Format(self._batch or 1, self._batch is not None, dtype, self._device)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..errors import GraphError
@@ -12,7 +13,7 @@ from ..manifolds.protocol import Space
 from ..model import noise
 from ..model.closures import Captured
 from ..model.factors import Measurement
-from ..model.feed import Datum, Feed, Format, Layout
+from ..model.feed import Datum, Feed, Format, Layout, components_first, spread
 from ..model.losses import CustomLoss, Loss
 from ..model.table import Roster, Selection
 from .batch import FactorBatch
@@ -28,6 +29,10 @@ class Entry:
     hard: bool
     trusted: np.ndarray
     kept: np.ndarray
+
+    @property
+    def is_opaque(self) -> bool:
+        return self.measurement.model.opaque or isinstance(self.loss, CustomLoss)
 
     def captured(self) -> list[tuple[str, Captured]]:
         """The user's functions by name, each with what it took from outside."""
@@ -46,6 +51,24 @@ def inputs_of(measurement: Measurement, form: Format) -> list[tuple[Datum, Layou
         (datum, Layout.of(datum, measurement.shape, form, f"{measurement.model.name}: {name}"))
         for name, datum in named
     ]
+
+
+def require_valid_noise(entry: Entry, layout: Layout, form: Format) -> None:
+    """Refuse a bad noise where the user gives it. A solve checks again, as tensors can change."""
+    measurement, given = entry.measurement, entry.measurement.noise
+    if given is None or given.is_plainly_valid():
+        return
+    rows = components_first(spread(given.value.detach()[None], layout, form))
+    invalid = noise.whitener(given.form, rows, torch.finfo(given.value.dtype).eps)[1]
+    for position in np.flatnonzero(invalid.any(0).cpu().numpy() & entry.kept):
+        names = [
+            table.label(np.broadcast_to(serials, measurement.count)[position])
+            for table, serials in measurement.arguments
+        ]
+        raise GraphError(
+            f"{measurement.model.name} on {' and '.join(names)}: {given.form} must be "
+            f"{given.requirement}"
+        )
 
 
 def likeness(entry: Entry, inputs: list[tuple[Datum, Layout]]) -> Hashable:
@@ -102,7 +125,7 @@ class PreparedBatch:
 
     def touching(self, selection: Selection) -> np.ndarray:
         """The origins, (2, n), of the factors on any of these variables."""
-        rows, arguments = self._rows(), self._first().measurement.arguments
+        rows, arguments = self._rows(), self.first.measurement.arguments
         own = [argument.table is selection.table for argument in arguments]
         return rows.origin[:, np.isin(rows.serials[own], selection.serials).any(0) & rows.kept]
 
@@ -110,7 +133,7 @@ class PreparedBatch:
         """The factors with their data as it is now, which is checked."""
         for complaint in self._complaints.values():
             raise GraphError(complaint)
-        first, rows = self._first(), self._rows()
+        first, rows = self.first, self._rows()
         measurement = first.measurement
         spaces = tuple(argument.table.space for argument in measurement.arguments)
         slots = [rosters[s].slots_of(own) for s, own in zip(spaces, rows.serials, strict=True)]
@@ -128,9 +151,10 @@ class PreparedBatch:
             measurement.model.symmetry,
         )
         batch = batch if rows.kept.all() else batch.select(rows.kept)
-        return _with_whitener(batch, measurement, rosters)
+        return _with_whitener(batch, measurement, rosters, self._feeds)
 
-    def _first(self) -> Entry:
+    @property
+    def first(self) -> Entry:
         return next(iter(self.entries.values()))
 
     def _rows(self) -> _Rows:
@@ -143,7 +167,7 @@ class PreparedBatch:
         return self._joined
 
     def _compare_captured(self, number: int, entry: Entry) -> None:
-        pairs = zip(entry.captured(), self._first().captured(), strict=True)
+        pairs = zip(entry.captured(), self.first.captured(), strict=True)
         for (owner, now), (_, before) in pairs:
             if name := now.changed_since(before):
                 self._complaints[number] = (
@@ -169,7 +193,7 @@ def _rows_of(entries: Mapping[int, Entry]) -> _Rows:
 
 
 def _with_whitener(
-    batch: FactorBatch, measurement: Measurement, rosters: Mapping[Space, Roster]
+    batch: FactorBatch, measurement: Measurement, rosters: Mapping[Space, Roster], feeds: list[Feed]
 ) -> FactorBatch:
     """For a batch whose last datum is still its noise. Refuses what is not valid."""
 
@@ -181,13 +205,16 @@ def _with_whitener(
     data, whitener = list(batch.data), None
     if measurement.noise:
         form = measurement.noise.form
-        whitener, invalid = noise.whitener(form, data.pop())
-        refuse(invalid, form, noise.requirement(form))
-    for (name, expected), tensor in zip(measurement.expected.items(), data, strict=True):
+        whitener, invalid = noise.whitener(form, data.pop(), feeds[-1].epsilon)
+        refuse(invalid, form, measurement.noise.requirement)
+    batch = replace(batch, whitener=whitener)
+    for k, (name, expected) in enumerate(measurement.expected.items()):
         # A sum is finite if its terms are, and is much quicker to test.
-        if expected is not None and not tensor.sum().isfinite():
-            refuse(~tensor.isfinite(), name, "finite")
-    return replace(batch, data=tuple(data), whitener=whitener)
+        if expected is not None and not data[k].sum().isfinite():
+            if batch.muted is not None:
+                data[k] = data[k].masked_fill(batch.muted & ~data[k].isfinite(), 0.0)
+            refuse(~data[k].isfinite(), name, "finite")
+    return replace(batch, data=tuple(data))
 
 
 def describe(batch: FactorBatch, factor: int, rosters: Mapping[Space, Roster]) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..errors import GraphError
 from ..manifolds.protocol import Space
@@ -15,7 +16,9 @@ from ..model.feed import Format
 from ..model.table import Roster, Selection
 from .batch import FactorBatch
 from .precision import Precision
-from .prepared import Entry, PreparedBatch, inputs_of, likeness
+from .prepared import Entry, PreparedBatch, inputs_of, likeness, require_valid_noise
+
+_HOST = torch.device("cpu")
 
 
 class AddedFactors(Factors):
@@ -57,7 +60,12 @@ class FactorStore:
         return self.handles[number]
 
     def put(self, number: int, entry: Entry) -> None:
-        inputs = inputs_of(entry.measurement, self.precision.format())
+        form, old = self.precision.format(), self.entries.get(number)
+        inputs = inputs_of(entry.measurement, form)
+        if entry.measurement.noise is not (old and old.measurement.noise):
+            require_valid_noise(
+                entry, inputs[-1][1], form._replace(dtype=torch.float64, device=_HOST)
+            )
         if entry.kept.any():
             key = likeness(entry, inputs)
             if key not in self._batches:
@@ -98,6 +106,10 @@ class FactorStore:
         """The batches with their data as it is now, in the order in which each first appears."""
         ordered = sorted(self._batches.values(), key=lambda batch: next(iter(batch.entries)))
         return [batch.read(form, rosters) for batch in ordered]
+
+    @property
+    def is_opaque(self) -> bool:
+        return any(batch.first.is_opaque for batch in self._batches.values())
 
     def __getstate__(self) -> dict[str, Any]:
         # Its keys hash by the addresses of functions, which another process does not share.

@@ -1,52 +1,119 @@
-"""Marginal covariances at a solution, from the sparse factor of J'J."""
+"""Marginal covariances at a solution, from a sparse triangular factor, with their error checked.
+
+Cholesky's error is about epsilon times the square of J's condition number. Where that is too much
+the factor comes from QR, twice: once from J, and once from J with its entries off by their rounding.
+A covariance is returned only if the two agree.
+"""
 
 import functools
 
 import numpy as np
+import torch
 
-from ..errors import GraphError
-from ..problem.problem import Problem
+from ..errors import GraphError, listed
+from ..problem.problem import Evaluation, Problem
 from ..sparse.compiled import one_blas_thread
 from ..sparse.inverse import SelectedInverse
+from .conditioning import TOLERANCE, condition_number, cure, perturbed
 from .descent import Outcome
-from .linear import Cholesky
+from .linear import QR, Cholesky, LinearSolver
+
+# The bound on Cholesky's error has to be this far below the tolerance, being only a rough one.
+_MARGIN = 0.3
 
 
 class Covariances:
-    """Both methods take scalar columns, and put an axis for the graphs first."""
+    """Both methods take scalar columns, and put an axis for the graphs first.
+
+    In a batch, a graph whose linearisation is singular or not finite gets NaN.
+    """
 
     def __init__(self, problem: Problem, outcome: Outcome) -> None:
-        here, method = outcome.evaluation, type(outcome.solver) if outcome.solver else Cholesky
         if problem.is_constrained:
             raise GraphError("covariances are not available for a graph with hard constraints")
+        self._problem, self._tolerance = problem, TOLERANCE[problem.form.dtype]
         with one_blas_thread(), np.errstate(all="ignore"):
+            here = outcome.evaluation
             if here.jacobian is None:
                 here = problem.evaluate(here.state, jacobian=True)
-            solver = method(problem, here)
-        if solver.forced_damping.any():
+            self._inverses = [_Inverse(solver) for solver in self._solvers(here)]
+        solver = self._inverses[0].solver
+        self._singular = (solver.forced_damping > 0).any(1) | (solver.weakest == 0).any(1)
+        if self._singular.all():
             raise GraphError(
                 "there is no covariance at these values: the linearisation is singular"
             )
-        self._triangle, self._free = solver.triangle, ~problem.held
 
     def of_each(self, scalars: np.ndarray) -> np.ndarray:
         """For (variables, size) columns."""
-        return self._without_held(self._inverse.blocks(scalars), scalars)
+        found = [inverse.selected(scalars) for inverse in self._inverses]
+        # The selected inverse cancels digits that a solve for each column keeps.
+        for variable in np.flatnonzero(self._disagreement(found).any(0)):
+            for blocks, inverse in zip(found, self._inverses, strict=True):
+                blocks[:, variable] = inverse.by_solves(scalars[variable])
+        return self._checked(found, scalars)
 
     def joint(self, scalars: np.ndarray) -> np.ndarray:
         """For any columns, at the price of a solve each."""
-        rows = np.zeros((len(self._free), len(scalars), len(scalars)))
+        found = [inverse.by_solves(scalars)[:, None] for inverse in self._inverses]
+        return self._checked(found, scalars[None])[:, 0]
+
+    def _solvers(self, here: Evaluation) -> list[LinearSolver]:
+        problem = self._problem
+        solver, epsilon = Cholesky(problem, here), torch.finfo(problem.form.dtype).eps
+        condition = condition_number(solver, here)
+        error = np.finfo(np.float64).eps * condition**2 + epsilon * condition
+        if not ((error > _MARGIN * self._tolerance) | solver.is_unsure.any(1)).any():
+            return [solver]
+        assert here.jacobian is not None
+        off = perturbed(here.jacobian, epsilon, np.random.default_rng(0))
+        return [QR(problem, here), QR(problem, here._replace(jacobian=off))]
+
+    def _disagreement(self, found: list[np.ndarray]) -> np.ndarray:
+        """(graphs, variables): where the two differ by more than the tolerance, as correlations."""
+        if len(found) == 1:
+            return np.zeros(found[0].shape[:2], bool)
+        sigmas = np.sqrt(np.einsum("gvii->gvi", found[0]).clip(min=0))
+        close = (
+            np.abs(found[0] - found[1]) <= self._tolerance * sigmas[..., None] * sigmas[:, :, None]
+        )
+        return ~close.all((2, 3)) & ~self._singular[:, None]
+
+    def _checked(self, found: list[np.ndarray], scalars: np.ndarray) -> np.ndarray:
+        problem, columns = self._problem, self._problem.structure.columns
+        if (wrong := self._disagreement(found)).any():
+            blocks = np.searchsorted(columns.starts, scalars[wrong.any(0)], side="right") - 1
+            where = f" in graph {wrong.any(1).argmax()}" if problem.form.batched else ""
+            raise GraphError(
+                f"the covariance of {listed(columns.labels(blocks))}{where} is lost to rounding, "
+                f"even by QR; {cure(problem)}"
+            )
+        found[0][self._singular] = np.nan
+        return found[0]
+
+
+class _Inverse:
+    """Blocks of a solver's inverse, with zeros for the columns that stay still."""
+
+    def __init__(self, solver: LinearSolver) -> None:
+        self.solver = solver
+
+    def selected(self, scalars: np.ndarray) -> np.ndarray:
+        """(graphs, variables, size, size)."""
+        free = ~self.solver.problem.held[:, scalars]
+        return np.where(free[..., None] & free[..., None, :], self._selected.blocks(scalars), 0.0)
+
+    def by_solves(self, scalars: np.ndarray) -> np.ndarray:
+        """(graphs, columns, columns)."""
+        free = ~self.solver.problem.held
+        rows = np.zeros((len(free), len(scalars), len(scalars)))
         for row, column in enumerate(scalars):
-            unit = np.zeros(self._free.shape)
-            unit[:, column] = 1
-            rows[:, row] = self._triangle.solve(unit)[:, scalars]
-        return self._without_held(0.5 * (rows + rows.swapaxes(1, 2)), scalars)
+            unit = np.zeros(free.shape)
+            unit[:, column] = free[:, column]
+            rows[:, row] = self.solver.solve(unit)[:, scalars]
+        return 0.5 * (rows + rows.swapaxes(1, 2))
 
     @functools.cached_property
-    def _inverse(self) -> SelectedInverse:
+    def _selected(self) -> SelectedInverse:
         with one_blas_thread():
-            return SelectedInverse(self._triangle)
-
-    def _without_held(self, blocks: np.ndarray, scalars: np.ndarray) -> np.ndarray:
-        free = self._free[:, scalars]
-        return np.where(free[..., None] & free[..., None, :], blocks, 0.0)
+            return SelectedInverse(self.solver.triangle)

@@ -15,7 +15,7 @@ from ..problem.problem import Evaluation, Problem
 from .linear import LinearSolver
 from .options import Options
 from .proposals import Proposals
-from .rounding import Rounding
+from .rounding import Resolution, Rounding
 from .secant import Secants
 from .step import Step
 from .step_control import DampingSchedule, Move, Search, line_search
@@ -29,7 +29,7 @@ _BELOW_TOLERANCE = "a further step would gain less than the tolerance"
 class Outcome(NamedTuple):
     """Where a descent ended. `reasons` and `messages` are object arrays, one entry for each graph.
 
-    `solver` gave the last step. It is None if the start could not even be evaluated.
+    `solver` and `rounding` are those of the last step, and None if the start was not even finite.
     """
 
     evaluation: Evaluation
@@ -37,6 +37,7 @@ class Outcome(NamedTuple):
     reasons: np.ndarray
     messages: np.ndarray
     solver: LinearSolver | None
+    rounding: Rounding | None
     multipliers: np.ndarray | None
 
     @property
@@ -49,7 +50,7 @@ class _Proposal(NamedTuple):
 
     step: Step
     solver: LinearSolver
-    rounding: Rounding
+    resolution: Resolution
     cost: np.ndarray
     undamped: np.ndarray
     # L-BFGS has not changed it, and its factorisation is new. Only then does it speak of damping.
@@ -71,6 +72,7 @@ class _Descent:
         start_cost = problem.parts.factors.sum(self.here.costs)
         self.ceiling = start_cost + (np.inf if problem.is_constrained else 0.0)
         self.multipliers: np.ndarray | None = None
+        self.rounding: Rounding | None = None
 
         shape = (problem.form.graphs, problem.parts.number)
         self.stopping = Stopping(problem, options)
@@ -89,7 +91,7 @@ class _Descent:
                 break
             self._iterate()
         verdicts, solver = self.stopping.verdicts(), self.proposals.solver
-        return Outcome(self.here, self.history, *verdicts, solver, self.multipliers)
+        return Outcome(self.here, self.history, *verdicts, solver, self.rounding, self.multipliers)
 
     def _is_running(self) -> bool:
         if self.stopping.running.any():
@@ -122,25 +124,25 @@ class _Descent:
         if not problem.is_constrained:
             step = self.secants.improve(step, solver, last_decrement)
         plain = (step.predicted == predicted) & (not self.proposals.reused)
-        rounding = Rounding(problem, here, step, solver.curvature)
-        step = rounding.resolve(step)
-        feasible = stopping.is_feasible(here, rounding)
+        rounding = self.rounding = Rounding(problem, here)
+        resolution = Resolution(rounding, step, solver.curvature)
+        step, feasible = resolution.step, stopping.is_feasible(rounding)
         return _Proposal(
             step,
             solver,
-            rounding,
+            resolution,
             cost=problem.parts.factors.sum(here.costs),
             undamped=damping <= solver.forced_damping,
             plain=plain,
             feasible=feasible,
-            negligible=feasible & stopping.is_negligible(here, step, rounding, tolerance),
+            negligible=feasible & stopping.is_negligible(step, rounding, tolerance),
         )
 
     def _search(self, proposal: _Proposal) -> Move:
         undamped, negligible = proposal.undamped, proposal.negligible
-        step, rounding = proposal.step, proposal.rounding
+        step, resolution = proposal.step, proposal.resolution
         # A negligible step is taken unconfirmed only for a tolerance that is finer than rounding.
-        wanted = ~negligible | (self.options.target * proposal.cost < rounding.of_cost)
+        wanted = ~negligible | (self.options.target * proposal.cost < resolution.of_cost)
         search = Search(
             moving=self.stopping.running & (undamped | ~negligible),
             final=negligible & undamped,
@@ -148,7 +150,7 @@ class _Descent:
             trusted=wanted & (step.predicted < _CONTRACTION * self.last_predicted),
             ceiling=self.ceiling,
         )
-        return line_search(proposal.solver, self.here, step, rounding, search)
+        return line_search(proposal.solver, resolution, search)
 
     def _stop_where_over(self, proposal: _Proposal, move: Move) -> None:
         stopping, stayed = self.stopping, move.length == 0
@@ -161,8 +163,8 @@ class _Descent:
 
         stalled = self.probing & (move.gain.value <= self.options.target * proposal.cost)
         if ((stuck | stalled) & stopping.running).any():
-            step, solver, rounding = proposal[:3]
-            flat = proposal.feasible & stopping.is_flat(self.here, step, rounding, solver.curvature)
+            step, solver, rounding = proposal.step, proposal.solver, proposal.resolution.rounding
+            flat = proposal.feasible & stopping.is_flat(step, rounding, solver.curvature)
             message = "no step, damped or not, lowers the cost further"
             stopping.stop((stuck | stalled) & flat, "converged", message)
             stopping.stop(stuck, "failed", "no step lowers the cost, yet its gradient is not zero")

@@ -1,16 +1,23 @@
-"""Each factor's term of the Lagrangian, and its true Hessian. J'J lacks a term where residuals remain."""
+"""The part of the Lagrangian's Hessian that J'J lacks wherever residuals remain.
+
+The two are kept apart because J'J, once formed, has lost half the digits that J has.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..model import losses
 from ..model.table import State
 from ..problem.batch import FactorBatch
 from ..problem.problem import Problem
 
 
-def lagrangian(batch: FactorBatch, residuals: Tensor, multiplier: Tensor | None) -> Tensor:
-    return (batch.costs(residuals) if multiplier is None else multiplier * residuals).sum()
+def row_weights(batch: FactorBatch, residuals: Tensor) -> Tensor:
+    """(graphs, factors): the square of what `linearize` multiplies a factor's whitened rows by."""
+    square = residuals.detach().square().sum(0)
+    slope = torch.ones_like(square) if batch.loss is None else losses.slope(batch.loss, square)
+    return (slope if batch.weights is None else slope * batch.weights).detach()
 
 
 def split_multipliers(problem: Problem, rows: np.ndarray | None) -> list[Tensor | None]:
@@ -26,7 +33,7 @@ def split_multipliers(problem: Problem, rows: np.ndarray | None) -> list[Tensor 
 
 
 def of_batch(batch: FactorBatch, state: State, multiplier: Tensor | None) -> Tensor:
-    """Of each factor's term, by its own variables' steps: (widths, widths, graphs, factors).
+    """Of each factor's term, less J'J, by its variables' steps: (widths, widths, graphs, factors).
 
     Where a point's stored numbers are a chart it is taken by those, which is cheaper, and carried
     over to steps. That leaves out a term in the gradient, which sums to zero over the factors. On
@@ -38,7 +45,13 @@ def of_batch(batch: FactorBatch, state: State, multiplier: Tensor | None) -> Ten
     def term(inputs: Tensor) -> Tensor:
         pieces = zip(points, inputs.split(widths), is_chart, strict=True)
         arguments = [own if chart else s.retract(x, own) for (s, x), own, chart in pieces]
-        return lagrangian(batch, batch.residuals(arguments), multiplier)
+        residuals = batch.residuals(arguments)
+        if multiplier is not None:
+            return (multiplier * residuals).sum()
+        if batch.loss is None:
+            return (row_weights(batch, residuals) * residuals.detach() * residuals).sum()
+        outer = 0.5 * row_weights(batch, residuals) * (residuals - residuals.detach()).square()
+        return batch.costs(residuals).sum() - outer.sum()
 
     inputs = torch.cat(
         [x if c else s.zero_step(x) for (s, x), c in zip(points, is_chart, strict=True)]

@@ -3,6 +3,10 @@
 At a solution the Lagrangian's gradient and the constraints are zero, whatever the data. If a change
 in the data makes them F instead, the solution moves by minus the inverse of the KKT matrix times F.
 So F is computed once with autograd recording, and only that linear solve is differentiated by hand.
+
+The gradient is J'f, for the forces f on the rows. It is recorded as J' with f held constant, and f.
+Autograd would otherwise find f's share as J times the adjoint step, which on a loosely held graph
+is a small difference of huge numbers.
 """
 
 from typing import Any
@@ -16,7 +20,7 @@ from ..model.table import State
 from ..problem.problem import Problem
 from ..sparse.compiled import one_blas_thread
 from .descent import Outcome
-from .hessians import lagrangian, split_multipliers
+from .hessians import row_weights, split_multipliers
 from .sensitivity import Sensitivity
 
 
@@ -53,16 +57,23 @@ def attach(problem: Problem, outcome: Outcome, given: State, fixed: np.ndarray) 
     multipliers = split_multipliers(problem, outcome.multipliers)
     steps = torch.zeros(fixed.shape, dtype=form.dtype, device=form.device, requires_grad=True)
     moved = {s: s.retract(state[s], step) for s, step in columns.split(steps).items()}
-    total, violations = steps.sum() * 0, [steps[:, :0].detach()]
+    work, rows = steps.sum() * 0, [steps[:, :0].detach()]
     for batch, multiplier in zip(problem.batches, multipliers, strict=True):
         residuals = batch.residuals(batch.gather(moved))
-        total = total + lagrangian(batch, residuals, multiplier)
-        if batch.hard:
-            violations.append(residuals.permute(1, 2, 0).flatten(1))
-    (gradient,) = torch.autograd.grad(total, steps, create_graph=True)
+        force, own = multiplier, residuals
+        if force is None:
+            (force,) = torch.autograd.grad(
+                batch.costs(residuals).sum(), residuals, create_graph=True
+            )
+            # As the solver's J has it, whose rows are multiplied by the root of their weight.
+            weights = row_weights(batch, residuals)
+            own = force * weights.masked_fill(weights == 0, 1.0).rsqrt()
+        work = work + (force.detach() * residuals).sum()
+        rows.append(own.permute(1, 2, 0).flatten(1))
+    (gradient,) = torch.autograd.grad(work, steps, create_graph=True)
 
     sensitivity = Sensitivity(problem, outcome, multipliers)
-    shift = columns.split(_Solve.apply(gradient, torch.cat(violations, 1), sensitivity))
+    shift = columns.split(_Solve.apply(gradient, torch.cat(rows, 1), sensitivity))
     shifted = {space: space.retract(values, shift[space]) for space, values in state.items()}
     return {space: outcome.state[space] + (x - x.detach()) for space, x in shifted.items()}
 
@@ -71,7 +82,7 @@ class _Solve(torch.autograd.Function):
     """The Newton step for F, which is zero at a solution but has the solution's derivative."""
 
     @staticmethod
-    def forward(ctx: Any, gradient: Tensor, violations: Tensor, sensitivity: Sensitivity) -> Tensor:
+    def forward(ctx: Any, gradient: Tensor, rows: Tensor, sensitivity: Sensitivity) -> Tensor:
         ctx.sensitivity = sensitivity
         return torch.zeros_like(gradient)
 
@@ -83,5 +94,5 @@ class _Solve(torch.autograd.Function):
             )
         with one_blas_thread(), np.errstate(all="ignore"):
             both = ctx.sensitivity(upstream[0].cpu().double().numpy())
-        by_gradient, by_violations = (torch.from_numpy(x).to(upstream[0]) for x in both)
-        return by_gradient, by_violations, None
+        by_gradient, by_rows = (torch.from_numpy(x).to(upstream[0]) for x in both)
+        return by_gradient, by_rows, None

@@ -27,6 +27,8 @@ class Options:
     progress: Callable[[str], None] | None = None
     elimination: str | None = None
     constraint_tolerance: float = 1e-10
+    initialize: bool = False
+    robust: bool = False
     differentiable: bool = False
     each_factor: bool = True
 

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from ..problem.problem import Evaluation, Problem
-from ..sparse import products
 from .step import Step
 
 # A residual's own arithmetic about doubles the error of its arguments.
@@ -32,71 +31,76 @@ class Gain(NamedTuple):
 
 
 class Rounding:
-    """At one evaluation, for the `step` from there. `curvature` is the diagonal of J'J.
+    """At one evaluation. `of_state` is (graphs, columns), and `of_residuals` (graphs, rows)."""
 
-    Attributes:
-        of_state: (graphs, columns).
-        of_cost: (graphs, parts), a bound.
-    """
-
-    def __init__(
-        self, problem: Problem, evaluation: Evaluation, step: Step, curvature: np.ndarray
-    ) -> None:
-        self._problem, self._evaluation = problem, evaluation
-        self._epsilon = torch.finfo(problem.form.dtype).eps
+    def __init__(self, problem: Problem, evaluation: Evaluation) -> None:
+        self.problem, self.evaluation = problem, evaluation
+        self.epsilon = torch.finfo(problem.form.dtype).eps
         magnitudes = {space: space.magnitudes(x) for space, x in evaluation.state.items()}
         self._magnitudes = problem.structure.columns.join(magnitudes)
-        self.of_state = self._epsilon * self._magnitudes
-        floor = problem.parts.columns.dot(curvature, self.of_state**2)
-        cost = problem.parts.factors.sum(evaluation.costs)
-        # Cauchy-Schwarz bounds `|r| . of_residuals`.
-        self.of_cost = floor + np.sqrt(cost * floor) + self._epsilon * cost
-        self._matters = (self.of_cost > _NEGLIGIBLE * step.predicted) | problem.is_constrained
+        self.of_state = self.epsilon * self._magnitudes
 
     @functools.cached_property
     def scales(self) -> np.ndarray:
-        """(graphs, rows): `|J| |x| + |r|`, the size of the terms that a residual is made of."""
-        jacobian, pattern = self._evaluation.jacobian, self._problem.structure.pattern
-        assert jacobian is not None
-        inherited = products.times(pattern, np.abs(jacobian), self._magnitudes)
-        return inherited + np.abs(self._evaluation.residuals)
+        """`|J| |x| + |r|`, the size of the terms that each residual is made of."""
+        here = self.evaluation
+        assert here.jacobian is not None
+        absolute = here._replace(jacobian=np.abs(here.jacobian))
+        return self.problem.times(absolute, self._magnitudes) + np.abs(here.residuals)
 
     @functools.cached_property
     def of_residuals(self) -> np.ndarray:
-        return _ARITHMETIC * self._epsilon * self.scales
-
-    def resolve(self, step: Step) -> Step:
-        """The step without what rounding alone asks for."""
-        problem, (columns, rows, _) = self._problem, self._problem.parts
-        if not self._matters.any():
-            return step
-        image = ~problem.hard_rows * problem.times(self._evaluation, step.change)
-        whole, beyond = rows.dot(image, image), self.beyond(image)
-        share = np.where(self._matters & (whole > 0), rows.dot(beyond, beyond) / whole, 1.0)
-        # A variable that cannot take its step would only be rounded anew.
-        idle = columns.spread(self._matters) & (np.abs(step.change) < 0.25 * self.of_state)
-        return step._replace(
-            change=np.where(idle, 0.0, step.change),
-            decrement=share * step.decrement,
-            predicted=step.predicted if problem.is_constrained else share * step.predicted,
-        )
+        return _ARITHMETIC * self.epsilon * self.scales
 
     def beyond(self, changes: np.ndarray) -> np.ndarray:
         """By how much these changes of the residuals exceed their rounding."""
         return (np.abs(changes) - self.of_residuals).clip(min=0)
 
-    def gain(self, step: Step, trial: Evaluation) -> Gain:
-        """Of a trial of the step that `resolve` gave. A change within a factor's rounding is none."""
-        problem, origin, factors = self._problem, self._evaluation, self._problem.parts.factors
+
+class Resolution:
+    """How much of a step, and of its gain, is more than rounding. `curvature` is J'J's diagonal.
+
+    Attributes:
+        step: the step, without what rounding alone asks for.
+        of_cost: (graphs, parts), a bound on the cost's rounding.
+    """
+
+    def __init__(self, rounding: Rounding, step: Step, curvature: np.ndarray) -> None:
+        problem, self.rounding = rounding.problem, rounding
+        floor = problem.parts.columns.dot(curvature, rounding.of_state**2)
+        cost = problem.parts.factors.sum(rounding.evaluation.costs)
+        # Cauchy-Schwarz bounds `|r| . of_residuals`.
+        self.of_cost = floor + np.sqrt(cost * floor) + rounding.epsilon * cost
+        self._matters = (self.of_cost > _NEGLIGIBLE * step.predicted) | problem.is_constrained
+        self.step = self._resolved(step) if self._matters.any() else step
+
+    def gain(self, trial: Evaluation) -> Gain:
+        """Of a trial of the step. A change within a factor's own rounding counts as none."""
+        step, rounding, problem = self.step, self.rounding, self.rounding.problem
+        origin, factors = rounding.evaluation, problem.parts.factors
         falls = step.merits(problem, origin) - step.merits(problem, trial)
         if not self._matters.any():
             return Gain(factors.sum(falls), np.zeros(self._matters.shape))
-        slopes = np.abs(origin.residuals) + self.of_residuals
+        slopes = np.abs(origin.residuals) + rounding.of_residuals
         if step.penalties is not None:
             slopes = np.where(problem.hard_rows, step.penalties, slopes)
-        errors = problem.sum_by_factor(slopes * self.of_residuals) + self._epsilon * origin.costs
-        errors *= factors.spread(self._matters)
+        errors = problem.sum_by_factor(slopes * rounding.of_residuals)
+        errors = (errors + rounding.epsilon * origin.costs) * factors.spread(self._matters)
         real = ~(np.abs(falls) <= errors)
         error = _SPREAD * np.sqrt(factors.sum(real * errors**2))
         # With no real change there is no telling.
         return Gain(factors.sum(real * falls), np.where(factors.any(real), error, np.inf))
+
+    def _resolved(self, step: Step) -> Step:
+        rounding, problem = self.rounding, self.rounding.problem
+        columns, rows, _ = problem.parts
+        image = ~problem.hard_rows * problem.times(rounding.evaluation, step.change)
+        whole, beyond = rows.dot(image, image), rounding.beyond(image)
+        share = np.where(self._matters & (whole > 0), rows.dot(beyond, beyond) / whole, 1.0)
+        # A variable that cannot take its step would only be rounded anew.
+        idle = columns.spread(self._matters) & (np.abs(step.change) < 0.25 * rounding.of_state)
+        return step._replace(
+            change=np.where(idle, 0.0, step.change),
+            decrement=share * step.decrement,
+            predicted=step.predicted if problem.is_constrained else share * step.predicted,
+        )

@@ -7,7 +7,7 @@ import numpy as np
 from ..problem.problem import Evaluation
 from . import constraints
 from .linear import LinearSolver
-from .rounding import Gain, Rounding
+from .rounding import Gain, Resolution
 from .step import Step
 
 # Armijo's condition: a step must bring this share of the decrease that it predicts.
@@ -53,16 +53,16 @@ class Search(NamedTuple):
     ceiling: np.ndarray
 
 
-def line_search(
-    solver: LinearSolver, origin: Evaluation, step: Step, rounding: Rounding, search: Search
-) -> Move:
+def line_search(solver: LinearSolver, resolution: Resolution, search: Search) -> Move:
+    """Along the resolution's step, from its evaluation."""
+    origin, step = resolution.rounding.evaluation, resolution.step
     problem, (columns, _, factors) = solver.problem, solver.problem.parts
     length, unconfirmed = search.moving.astype(float), np.zeros(search.moving.shape, bool)
     merit = factors.sum(step.merits(problem, origin))
 
     def judge(trial: Evaluation) -> tuple[Gain, np.ndarray, np.ndarray]:
         """The gain, the parts that fail, and those where rounding leaves it open."""
-        gain, due = rounding.gain(step, trial), _SUFFICIENT * length * step.predicted.clip(min=0)
+        gain, due = resolution.gain(trial), _SUFFICIENT * length * step.predicted.clip(min=0)
         confirmed = (gain.value >= due) & (gain.value >= gain.error)
         open_ = ~confirmed & (gain.value + gain.error >= due)
         reached = factors.sum(step.merits(problem, trial))

@@ -41,30 +41,26 @@ class Stopping:
         worst = np.arange(len(rank)), rank.argmax(1)
         return self._reasons[worst], self._messages[worst]
 
-    def is_feasible(self, here: Evaluation, rounding: Rounding) -> np.ndarray:
+    def is_feasible(self, rounding: Rounding) -> np.ndarray:
         problem = self._problem
         if not problem.is_constrained:
             return np.ones(self.running.shape, bool)
-        broken = broken_rows(problem, here, rounding, self._options.constraint_tolerance)
+        broken = broken_rows(rounding.evaluation, rounding, self._options.constraint_tolerance)
         return ~problem.parts.rows.any(broken)
 
-    def is_negligible(
-        self, here: Evaluation, step: Step, rounding: Rounding, tolerance: float
-    ) -> np.ndarray:
+    def is_negligible(self, step: Step, rounding: Rounding, tolerance: float) -> np.ndarray:
         columns, _, factors = self._problem.parts
-        small = step.decrement <= tolerance * factors.sum(here.costs)
+        small = step.decrement <= tolerance * factors.sum(rounding.evaluation.costs)
         if self._options.each_factor and (small & self.running).any():
-            small &= self._relative_change(here, step.change, rounding) <= _SCATTER * tolerance
+            small &= self._relative_change(step.change, rounding) <= _SCATTER * tolerance
         return small | (columns.max(np.abs(step.change), 0.0) <= self._options.step_tolerance)
 
-    def is_flat(
-        self, here: Evaluation, step: Step, rounding: Rounding, curvature: np.ndarray
-    ) -> np.ndarray:
+    def is_flat(self, step: Step, rounding: Rounding, curvature: np.ndarray) -> np.ndarray:
         """Whether the gradient has vanished, by the step that each scalar would take alone."""
         free = (curvature > 0) & ~self._problem.held
         alone = np.where(free, -step.gradient / curvature, 0.0)
         tolerance = max(self._options.target, _FLAT)
-        return self._relative_change(here, alone, rounding) <= _SCATTER * tolerance
+        return self._relative_change(alone, rounding) <= _SCATTER * tolerance
 
     def require_finite(self, here: Evaluation) -> None:
         """Stop the graphs that have a NaN or an infinity, and name the factor."""
@@ -87,15 +83,13 @@ class Stopping:
                 np.arange(len(total))[:, None] == graph, "failed", f"the {name} is not finite"
             )
 
-    def _relative_change(
-        self, here: Evaluation, change: np.ndarray, rounding: Rounding
-    ) -> np.ndarray:
+    def _relative_change(self, change: np.ndarray, rounding: Rounding) -> np.ndarray:
         """The mean over each part's factors of `|J change|^2 / |r|^2`, less what rounding explains.
 
         A factor that happens to fit is held against a typical residual instead: the geometric mean,
         which a few huge ones cannot move far. That is capped at the factor's own scale, `|J| |x|`.
         """
-        problem, factors = self._problem, self._problem.parts.factors
+        problem, factors, here = self._problem, self._problem.parts.factors, rounding.evaluation
 
         def by_factor(rows: np.ndarray) -> np.ndarray:
             return problem.sum_by_factor(~problem.hard_rows * rows**2)
@@ -109,9 +103,7 @@ class Stopping:
         return factors.sum(ratios) / np.maximum(factors.sum(np.ones(ratios.shape)), 1)
 
 
-def broken_rows(
-    problem: Problem, here: Evaluation, rounding: Rounding, tolerance: float
-) -> np.ndarray:
+def broken_rows(here: Evaluation, rounding: Rounding, tolerance: float) -> np.ndarray:
     """(graphs, rows): the constraints that are off by more than `tolerance`, and than rounding."""
     allowed = np.fmax(tolerance, _CONSTRAINT_SLACK * rounding.of_residuals)
-    return problem.hard_rows & ~(np.abs(here.residuals) <= allowed)
+    return rounding.problem.hard_rows & ~(np.abs(here.residuals) <= allowed)
