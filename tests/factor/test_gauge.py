@@ -93,7 +93,7 @@ def test_ranges_and_bearings_are_those_of_gtsam(dim):
         gtsam.Pose2(*one.vector()) if dim == 2 else gtsam.Pose3(one.matrix().numpy())
         for one in poses
     )
-    seen = [first.bearing(target) for target in (point.numpy(), second)]
+    seen = [first.bearing(target) for target in (point.numpy(), second.translation())]
     if dim == 2:
         angles = [gtsam.Rot2(bearing).between(one).theta() for one in seen]
     else:
