@@ -68,7 +68,9 @@ def enable_cache(
     _numba_internals.set_cache(compilable, _Cache(function, on_miss))
 
 
-def c_function(function: Any, signature: Any, **options: Any) -> Any:
+def c_function(
+    function: Any, signature: Any, on_miss: Callable[[], None] = lambda: None, **options: Any
+) -> Any:
     """`numba.cfunc`, through the cache."""
-    prepare = functools.partial(enable_cache, function=function)
+    prepare = functools.partial(enable_cache, function=function, on_miss=on_miss)
     return _numba_internals.c_function(function, signature, prepare, **options)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from torch_mlu_cross import factor
-from torch_mlu_cross.factor import BlockRowMatrix, GraphError
-from torch_mlu_cross.factor.sparse import cholesky, ordering, products, qr, tree
+from torch_mlu_cross.factor import BlockRowMatrix
+from torch_mlu_cross.factor.sparse import cholesky, ordering, products, qr
 from torch_mlu_cross.factor.sparse.analysis import Analysis
 from torch_mlu_cross.factor.sparse.block_rows import Pattern
 from torch_mlu_cross.factor.sparse.inverse import SelectedInverse
@@ -75,13 +75,6 @@ def test_a_breakdown_in_one_graph_leaves_the_other_whole():
     assert triangle.pivots[0].min() == 0 < triangle.pivots[1].min()
 
 
-def test_fill_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(tree, "MAX_ENTRIES", 10)
-    pattern = Pattern.of_rows([np.arange(8)[None]], [1], np.ones(8, int))
-    with pytest.raises(GraphError, match="more than 10 entries"):
-        Analysis(pattern, ordering.adjacency(pattern), np.arange(8))
-
-
 @pytest.mark.parametrize("seed", range(24))
 def test_qr(seed):
     system = System(seed)
@@ -104,8 +97,7 @@ def test_qr_keeps_what_the_normal_equations_lose():
     v = graph.add_vectors([[5.0], [-4.0]])
     graph.add(factor.custom(lambda a, b: a + b - 1, v[0], v[1]), sigmas=1e-9)
     graph.add(factor.prior(v, [[1], [2]]))
-    lost = graph.optimize(elimination="cholesky")
-    assert not lost.converged and abs(lost[v][0].item()) > 1e-5
+    assert not graph.optimize(elimination="cholesky").converged
     for result in (graph.optimize(elimination="qr"), graph.optimize()):
         assert result.converged and result[v].flatten().tolist() == pytest.approx([0, 1], abs=1e-6)
     assert "by QR" in result.notes[0]

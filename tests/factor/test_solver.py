@@ -341,8 +341,10 @@ def test_importing_factor_loads_nothing_heavy():
 def test_compiling_is_announced_once_and_then_cached(tmp_path):
     code = """
         import numpy as np
+        from scipy.sparse import csr_array
         from torch_mlu_cross.factor.sparse import tree
-        assert tree.postorder(np.array([1, -1]), np.arange(2)).tolist() == [0, 1]
+        found = tree.of(csr_array(np.ones((2, 2))), np.arange(2), np.ones(2))
+        assert found.parent.tolist() == [1, -1]
     """
     first, second = (run_code(code, env={"NUMBA_CACHE_DIR": str(tmp_path)}) for _ in range(2))
     assert first.stderr.count("compiling") == 1 and second.stderr == ""

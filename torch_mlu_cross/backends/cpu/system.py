@@ -25,6 +25,11 @@ def has_thread_pool() -> bool:
     return _torch_parallel_for() is not None
 
 
+def thread_count() -> int:
+    """How many threads `parallel_for` may use."""
+    return torch.get_num_threads() if has_thread_pool() else 1
+
+
 def parallel_for(count: int, grain: int, kernel: int) -> Callable[[bytes], int | None]:
     """A function of `arguments` that calls the C function `kernel(begin, end, arguments)`.
 

@@ -41,11 +41,6 @@ class Pattern:
             widths.astype(np.int32),
         )
 
-    @property
-    def arrays(self) -> tuple[np.ndarray, ...]:
-        """The form in which compiled code takes it."""
-        return self.col_ind, self.num_nz, self.heights, self.widths, self.column_starts
-
     @functools.cached_property
     def column_starts(self) -> np.ndarray:
         """The first scalar column of each block column, and then their number."""

@@ -1,28 +1,31 @@
-"""Supernodal Cholesky factorisation of the normal equations of a block-row matrix."""
+"""Supernodal Cholesky factorisation of the normal equations of a block-row matrix.
+
+It is left-looking: one thread assembles a panel, takes from it the products of the earlier panels,
+always in the same order, and factorises it. So no two threads write to one place, and the bits do
+not depend on how many there are. A thread waits only for the panel that it needs next, which lets
+several work along one chain of large panels.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from .analysis import Analysis, find
+from . import dense, schedule, signals, threads
+from .analysis import Analysis, Layout
 from .block_rows import Pattern
-from .compiled import (
-    LOWER,
-    PLAIN,
-    RIGHT,
-    TRANSPOSED,
-    dpotrf,
-    dsyrk,
-    dtrsm,
-    inlined,
-    kernel,
-    unsigned,
-)
-from .products import Arrays, read_row
+from .compiled import Flags, Floats, Indices, Integers, inlined, pointer
+from .products import Rows, rows_of
+from .schedule import Sources
+from .signals import EXCEPTION, LISTENER_SIZE, interrupted
+from .threads import Table, Threaded, announce, give_way, increment, observe, read
 from .triangle import Damping, Triangle
 
 # Added to a diagonal entry, this holds its scalar still to far below rounding.
 HELD = 1e150
-# A panel narrower than this, or an update with fewer products, is done faster without BLAS.
-_BLAS_WIDTH, _BLAS_PRODUCTS = 13, 2000
+# What the threads share: a listener, and then the counts of the tasks that are taken and done.
+_TAKEN, _DONE = LISTENER_SIZE, LISTENER_SIZE + 1
+# In flops: one turn of waiting, and the work between two looks at what the threads share.
+_WAIT, _BETWEEN_LOOKS = 20_000, 10**6
 
 
 def factorize(
@@ -45,171 +48,198 @@ def factorize_sum(
     spent: Triangle | None = None,
 ) -> Triangle:
     """The same for a sum of symmetric products A'B, whose patterns may differ in row heights."""
-    panels = spent.panels if spent else np.empty((len(terms[0][1]), analysis.entries))
-    panels.fill(0.0)
+    plan, graphs, tables = schedule.of(analysis), len(terms[0][1]), list[Table]()
     for pattern, left, right in terms:
-        where = (analysis.position, analysis.targets, analysis.longest_row)
-        _assemble(pattern.arrays, left, right, *where, panels)
-    diagonal = panels[:, analysis.diagonal_entries]
-    damped = diagonal + damping.in_order(analysis).of(diagonal)
-    panels[:, analysis.diagonal_entries] = damped
-    sound = _factorize(analysis.layout, analysis.deepest, panels)
-    return Triangle.of(analysis, panels, diagonal, damped, sound)
+        arrays = np.ascontiguousarray(left), np.ascontiguousarray(right)
+        following = tables[-1].address if tables else 0
+        tables.append(Table(_Term(rows_of(pattern).address, *arrays, following)))
+    shape = graphs, analysis.pattern.column_starts[-1]
+    panels = spent.panels if spent else np.empty((graphs, analysis.entries))
+    triangle = Triangle(analysis, panels, np.zeros(shape), np.ones(shape))
+
+    count = min(threads.count_for(graphs * plan.work), graphs * plan.breadth)
+    # Whole graphs need no waiting, and keep to one core's cache.
+    tasks = (
+        plan.tasks if count > 1 and graphs < 4 * count else np.array([[0, analysis.layout.nodes]])
+    )
+    shared = np.array([*signals.new_listener(), 0, 0])
+    job = _Job(
+        analysis.table.address,
+        plan.sources.address,
+        tables[-1].address,
+        *_broadcast(damping.relative, shape),
+        *_broadcast(damping.absolute, shape),
+        *shape,
+        panels,
+        triangle.diagonal,
+        triangle.pivots,
+        len(tasks),
+        tasks,
+        np.empty((count, len(analysis.scalars)), np.int32),
+        np.zeros((graphs, analysis.layout.nodes), np.uint8),
+        shared,
+    )
+    _factorize(job, count, count)
+    signals.raise_heard(shared)
+    return triangle
 
 
-@kernel
-def _assemble(
-    pattern: Arrays,
-    lefts: np.ndarray,
-    rights: np.ndarray,
-    position: np.ndarray,
-    targets: np.ndarray,
-    longest_row: int,
-    panels: np.ndarray,
-) -> None:
-    col_ind, num_nz, heights, widths, _ = pattern
-    columns, starts = np.full(longest_row, 0), np.full(longest_row, 0)
-    for graph in range(len(panels)):
-        left, right, factor = lefts[graph], rights[graph], panels[graph]
-        run, at, pair = np.int64(0), 0, 0
-        for height in heights:
-            count, run = read_row(col_ind, num_nz, run, columns)
-            for p in range(count):
-                starts[p] = at
-                at += height * widths[columns[p]]
-                for q in range(p + 1):
-                    target, pitch = targets[pair, 0], targets[pair, 1]
-                    pair += 1
-                    if target < 0:
-                        continue
-                    low, high = (p, q) if position[columns[p]] > position[columns[q]] else (q, p)
-                    tall, wide = widths[columns[low]], widths[columns[high]]
-                    # A factor that names one variable twice adds a product and its transpose.
-                    for _ in range(2 if p != q and columns[p] == columns[q] else 1):
-                        where = (starts[low], starts[high], target, pitch)
-                        # Constant sizes let the compiler unroll the commonest blocks.
-                        square = tall if tall == wide == height else 0
-                        if square == 6:
-                            _add_product(left, right, factor, where, 6, 6, 6)
-                        elif square == 3:
-                            _add_product(left, right, factor, where, 3, 3, 3)
-                        elif square == 2:
-                            _add_product(left, right, factor, where, 2, 2, 2)
-                        elif square == 1:
-                            _add_product(left, right, factor, where, 1, 1, 1)
-                        elif height == 2 and tall == wide == 3:
-                            _add_product(left, right, factor, where, 2, 3, 3)
-                        elif height == 2:
-                            _add_product(left, right, factor, where, 2, tall, wide)
-                        else:
-                            _add_product(left, right, factor, where, height, tall, wide)
-                        low, high = high, low
+def _broadcast(array: np.ndarray, shape: tuple[int, int]) -> tuple[np.ndarray, int, int]:
+    """With its steps from graph to graph, and from column to column."""
+    graphs, columns = array.shape
+    assert graphs in (1, shape[0]) and columns in (1, shape[1])
+    return np.ascontiguousarray(array, np.float64), columns * (graphs > 1), columns > 1
+
+
+class _Term(NamedTuple):
+    rows: int
+    left: Floats
+    right: Floats
+    following: int
+
+
+class _Job(NamedTuple):
+    """
+    Attributes:
+        places: for each thread, where each row is in the panel that it is making.
+        finished: for each graph and node.
+    """
+
+    layout: int
+    sources: int
+    term: int
+    relative: Floats
+    relative_by_graph: int
+    relative_by_column: int
+    absolute: Floats
+    absolute_by_graph: int
+    absolute_by_column: int
+    graphs: int
+    columns: int
+    panels: Floats
+    diagonal: Floats
+    pivots: Floats
+    task_count: int
+    tasks: Integers
+    places: Indices
+    finished: Flags
+    shared: Integers
+
+
+@Threaded
+def _factorize(thread: int, _: int, address: int) -> None:
+    """Take tasks until there are none. That ends well even if the threads run one after another."""
+    job = read(_Job, address)
+    layout, sources, shared = read(Layout, job.layout), read(Sources, job.sources), job.shared
+    column_starts, row_starts, heights = layout.column_starts, layout.row_starts, layout.heights
+    place = pointer(job.places, thread * column_starts[layout.nodes])
+    work = 0
+    while True:
+        task, graph = divmod(increment(pointer(shared, _TAKEN)), job.graphs)
+        if task >= job.task_count:
+            break
+        panels = pointer(job.panels, graph * layout.entries)
+        finished = pointer(job.finished, graph * layout.nodes)
+        for node in range(job.tasks[2 * task], job.tasks[2 * task + 1]):
+            first, end, height = column_starts[node], column_starts[node + 1], heights[node]
+            panel = pointer(panels, layout.panel_starts[node])
+            rows = pointer(layout.rows, row_starts[node])
+            for i in range(height):
+                place[rows[i]] = i
+            for i in range(height * (end - first)):
+                panel[i] = 0.0
+            _assemble(address, graph, node, panel, place)
+            work += 50 * height * (end - first)
+
+            update, last = sources.update_starts[node], sources.update_starts[node + 1]
+            while True:
+                if work > _BETWEEN_LOOKS:
+                    if _is_stopped(shared, thread, work):
+                        return
+                    work = 0
+                if update == last:
+                    break
+                source, top = sources.updates[2 * update], sources.updates[2 * update + 1]
+                if not observe(pointer(finished, source)):
+                    give_way()
+                    work += _WAIT
+                    continue
+                below, count = pointer(layout.rows, row_starts[source] + top), heights[source] - top
+                columns = min(count, end - first)
+                while below[columns - 1] >= end:
+                    columns -= 1
+                block = pointer(panels, layout.panel_starts[source] + top)
+                width = column_starts[source + 1] - column_starts[source]
+                dense.subtract_product(
+                    panel, height, place, block, heights[source], width, below, count, columns
+                )
+                work += (2 * width + 20) * count * columns
+                update += 1
+
+            # A panel that is not definite becomes the identity, so that the parts of the matrix
+            # that have nothing to do with it are factorised all the same.
+            is_sound = dense.factorize(panel, height, end - first, place, rows)
+            if not is_sound:
+                for i in range(height * (end - first)):
+                    panel[i] = 0.0
+            pivots = pointer(job.pivots, graph * job.columns)
+            for j in range(end - first):
+                column, entry = layout.scalars[first + j], pointer(panel, j * (height + 1))
+                ratio = entry[0] * entry[0] / pivots[column]
+                pivots[column] = ratio if ratio > 0 else 0.0
+                if not is_sound:
+                    entry[0] = 1.0
+            announce(pointer(finished, node))
+        increment(pointer(shared, _DONE))
+    # The first thread is the caller's, and has to go on listening.
+    while thread == 0 and observe(pointer(shared, _DONE)) < job.graphs * job.task_count:
+        give_way()
+        if _is_stopped(shared, thread, _WAIT):
+            return
 
 
 @inlined
-def _add_product(
-    left: np.ndarray,
-    right: np.ndarray,
-    factor: np.ndarray,
-    at: tuple[int, int, int, int],
-    height: int,
-    tall: int,
-    wide: int,
-) -> None:
-    """Add A' B to a panel. A diagonal block gets its upper half too, which nothing reads."""
-    a, b, target, pitch = at
-    for j in range(wide):
-        for i in range(tall):
-            total = 0.0
-            for k in range(height):
-                total += left[unsigned(a + k * tall + i)] * right[unsigned(b + k * wide + j)]
-            factor[unsigned(target + j * pitch + i)] += total
+def _is_stopped(shared: Integers, thread: int, work: int) -> bool:
+    return interrupted(shared, work) if thread == 0 else observe(pointer(shared, EXCEPTION)) != 0
 
 
-@kernel
-def _factorize(layout: Arrays, deepest: int, panels: np.ndarray) -> np.ndarray:
-    """Right-looking: finish a panel, then take its outer product from the panels above it.
+@inlined
+def _assemble(address: int, graph: int, node: int, panel: Floats, place: Indices) -> None:
+    """Add the node's columns of each term, and damp. The damped diagonal waits in `pivots`."""
+    job = read(_Job, address)
+    layout, sources = read(Layout, job.layout), read(Sources, job.sources)
+    first, end = layout.column_starts[node], layout.column_starts[node + 1]
+    height, position, following = layout.heights[node], layout.position, job.term
+    while following:
+        term = read(_Term, following)
+        rows, following = read(Rows, term.rows), term.following
+        for source in range(sources.block_row_starts[node], sources.block_row_starts[node + 1]):
+            row = sources.block_rows[source]
+            start = graph * rows.value_starts[rows.size] + rows.value_starts[row]
+            blocks, depth = (
+                range(rows.block_starts[row], rows.block_starts[row + 1]),
+                rows.heights[row],
+            )
+            right = pointer(term.right, start)
+            for p in blocks:
+                across, wide = position[rows.columns[p]], np.int64(rows.widths[rows.columns[p]])
+                if first <= across < end:
+                    left = pointer(term.left, start)
+                    for q in blocks:
+                        down, tall = (
+                            position[rows.columns[q]],
+                            np.int64(rows.widths[rows.columns[q]]),
+                        )
+                        if down >= across:
+                            at = pointer(panel, (across - first) * height + place[down])
+                            dense.add_product(at, height, left, tall, right, wide, np.int64(depth))
+                        left = pointer(left, depth * tall)
+                right = pointer(right, depth * wide)
 
-    Returns which columns are sound. A panel that is not definite becomes the identity, so that the
-    parts of the matrix that have nothing to do with it are factorised all the same.
-    """
-    column_starts, row_starts, panel_starts, rows, node_of = layout
-    sound = np.full((len(panels), len(node_of)), True)
-    update, place = np.empty(deepest * deepest), np.full(deepest, 0)
-    status = np.full(1, np.int32(0))
-    for graph in range(len(panels)):
-        factor = panels[graph]
-        for node in range(len(column_starts) - 1):
-            start, width = panel_starts[node], column_starts[node + 1] - column_starts[node]
-            height = row_starts[node + 1] - row_starts[node]
-            depth, below = height - width, row_starts[node] + width
-            if not _finish_panel(factor, start, width, height, status):
-                for i in range(width * height):
-                    factor[start + i] = i % (height + 1) == 0
-                for j in range(width):
-                    sound[graph, column_starts[node] + j] = False
-                continue
-            _outer_product(factor, start + width, width, depth, height, update)
-
-            j = 0
-            while j < depth:
-                above = node_of[rows[below + j]]
-                first, end = row_starts[above], row_starts[above + 1]
-                at = first + rows[below + j] - column_starts[above]
-                for i in range(j, depth):
-                    if rows[unsigned(at)] != rows[unsigned(below + i)]:
-                        at = find(rows, at, end, rows[below + i])
-                    place[unsigned(i)] = at - first
-                    at += 1
-                while j < depth and rows[below + j] < column_starts[above + 1]:
-                    column, source = panel_starts[above] + place[j] * (end - first), j * depth
-                    for i in range(j, depth):
-                        factor[unsigned(column + place[unsigned(i)])] -= update[
-                            unsigned(source + i)
-                        ]
-                    j += 1
-    return sound
-
-
-@kernel
-def _finish_panel(
-    factor: np.ndarray, start: int, width: int, height: int, status: np.ndarray
-) -> bool:
-    """Factorise the square on top and divide the rows below by it. False if it is not definite."""
-    if width >= _BLAS_WIDTH:
-        top, rest = factor[start:], factor[start + width :]
-        dpotrf((LOWER, width, top, height, status))
-        if status[0] == 0 and height > width:
-            depth = height - width
-            dtrsm((RIGHT, LOWER, TRANSPOSED, PLAIN, depth, width, 1.0, top, height, rest, height))
-        return status[0] == 0
-    for j in range(width):
-        column = start + j * height
-        for k in range(j):
-            earlier = start + k * height
-            weight = factor[unsigned(earlier + j)]
-            for i in range(j, height):
-                factor[unsigned(column + i)] -= weight * factor[unsigned(earlier + i)]
-        if not factor[column + j] > 0:
-            return False
-        scale = 1 / np.sqrt(factor[column + j])
-        for i in range(j, height):
-            factor[unsigned(column + i)] *= scale
-    return True
-
-
-@kernel
-def _outer_product(
-    factor: np.ndarray, start: int, width: int, depth: int, pitch: int, out: np.ndarray
-) -> None:
-    """The lower triangle of B B', for the `depth` by `width` block B at `start`."""
-    if width * depth * depth >= _BLAS_PRODUCTS:
-        dsyrk((LOWER, PLAIN, depth, width, 1.0, factor[start:], pitch, 0.0, out, depth))
-        return
-    for j in range(depth):
-        for i in range(j, depth):
-            total = 0.0
-            for k in range(width):
-                column = start + k * pitch
-                total += factor[unsigned(column + i)] * factor[unsigned(column + j)]
-            out[unsigned(j * depth + i)] = total
+    for j in range(end - first):
+        column, entry = layout.scalars[first + j], panel[j * (height + 1)]
+        relative = job.relative[graph * job.relative_by_graph + column * job.relative_by_column]
+        absolute = job.absolute[graph * job.absolute_by_graph + column * job.absolute_by_column]
+        damped = entry + (relative * (entry if entry > 0 else 1.0) + absolute)
+        job.diagonal[graph * job.columns + column] = entry
+        job.pivots[graph * job.columns + column] = panel[j * (height + 1)] = damped

@@ -1,38 +1,77 @@
-"""How elimination's loops are compiled, and the BLAS and LAPACK routines that they call."""
+"""How elimination's loops are compiled, and the limit on BLAS's own threads."""
 
 import contextlib
 import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Annotated, Any
 
-import llvmlite.binding
 import numba
 import scipy.linalg  # noqa: F401 (loads the BLAS that `threadpoolctl` has to find)
 import threadpoolctl
 from llvmlite import ir
 from numba import types
-from numba.extending import get_cython_function_address, intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from ... import _jit
 from ..._numba_internals import cgutils
 
-# Signed indices cost a test for wrapping, which keeps LLVM from vectorising a loop.
-unsigned = numba.uint64
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+# A contiguous array in Python, and a pointer to its first entry in compiled code.
+Floats = Annotated[Any, types.float64]
+Integers = Annotated[Any, types.int64]
+Indices = Annotated[Any, types.int32]
+Flags = Annotated[Any, types.uint8]
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` on its first call, and cache it on disk."""
-    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher = numba.njit(**_OPTIONS, nogil=True)(function)
     _jit.enable_cache(dispatcher, function, on_miss=_announce)
     return dispatcher
 
 
+def c_kernel(function: Callable[..., Any], signature: Any) -> Any:
+    """Compile `function` now as a C function, or load it from the disk."""
+    return _jit.c_function(function, signature, _announce, error_model="numpy")
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """A function that only kernels call. It allocates nothing."""
+    return numba.njit(**_OPTIONS, no_cpython_wrapper=True, _nrt=False)(function)
+
+
 def inlined(function: Callable[..., Any]) -> Any:
     """A helper that LLVM copies into each kernel that calls it."""
-    return numba.njit(**_OPTIONS, forceinline=True, no_cpython_wrapper=True, _nrt=False)(function)
+    return register_jitable(**_OPTIONS, forceinline=True, _nrt=False)(function)
+
+
+@intrinsic
+def pointer(context: Any, data: Any, offset: Any) -> tuple[Any, Any]:
+    """To an entry of a contiguous array, or further on from a pointer.
+
+    Pointers compile faster than arrays do, and their indices are not tested for wrapping.
+    """
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        first = values[0]
+        if isinstance(data, types.Array):
+            first = context.make_array(data)(context, builder, first).data
+        return builder.gep(first, [values[1]])
+
+    return types.CPointer(data.dtype)(data, types.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def stack(context: Any, count: Any) -> tuple[Any, Any]:
+    """Room for a constant number of integers, until the function returns."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        return cgutils.alloca_once(builder, ir.IntType(64), count.literal_value)
+
+    return types.CPointer(types.int64)(count), emit
 
 
 @functools.cache
@@ -41,47 +80,6 @@ def _announce() -> None:
         "torch-mlu-cross is compiling its solver. This takes some seconds, and is then cached."
     )
 
-
-def _fortran(name: str, library: str) -> Any:
-    """A routine for compiled code. It takes one tuple, of arrays, floats, integers and letters.
-
-    It is linked by name, because code that holds an address cannot be cached.
-    """
-    symbol = f"torch_mlu_cross_{name}"
-    llvmlite.binding.add_symbol(
-        symbol, get_cython_function_address(f"scipy.linalg.{library}", name)
-    )
-
-    @intrinsic
-    def call(context: Any, arguments: Any) -> tuple[Any, Any]:
-        def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-            pointers = []
-            for kind, value in zip(
-                arguments, cgutils.unpack_tuple(builder, values[0]), strict=True
-            ):
-                if isinstance(kind, types.Array):
-                    pointer = context.make_array(kind)(context, builder, value).data
-                else:
-                    passed = kind if kind in (types.float64, types.uint8) else types.int32
-                    value = context.cast(builder, value, kind, passed)
-                    pointer = cgutils.alloca_once_value(builder, value)
-                pointers.append(builder.bitcast(pointer, cgutils.voidptr_t))
-            prototype = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * len(pointers))
-            builder.call(
-                cgutils.get_or_insert_function(builder.module, prototype, symbol), pointers
-            )
-            return context.get_dummy_value()
-
-        return types.void(arguments), emit
-
-    return call
-
-
-dpotrf, dpotri, dgeqrf = (
-    _fortran(name, "cython_lapack") for name in ("dpotrf", "dpotri", "dgeqrf")
-)
-dtrsm, dsyrk, dgemm = (_fortran(name, "cython_blas") for name in ("dtrsm", "dsyrk", "dgemm"))
-LOWER, RIGHT, PLAIN, TRANSPOSED = (numba.uint8(ord(letter)) for letter in "LRNT")
 
 _blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
 _lock = threading.Lock()

@@ -1,25 +1,70 @@
-"""Reads the block-row format, and multiplies by a matrix that is held in it."""
+"""Multiplies by a matrix that is held in block rows."""
+
+import weakref
+from typing import NamedTuple
 
 import numpy as np
 
-from .block_rows import Pattern
-from .compiled import inlined, kernel, unsigned
+from . import dense, threads
+from .block_rows import Pattern, starts_of
+from .compiled import Floats, Indices, Integers, kernel, pointer
+from .threads import Table, Threaded, read
 
-Arrays = tuple[np.ndarray, ...]
+# A product is bound by memory, and takes as long for each entry as this many flops.
+_ENTRY = 30
+
+
+class Rows(NamedTuple):
+    """A pattern as compiled code reads it. Each array of starts has a last entry for the end.
+
+    Attributes:
+        size, scalars: the number of block rows, and of scalar columns.
+        block_starts, value_starts, row_starts: each block row's first block, entry and scalar row.
+        columns: each block's block column.
+    """
+
+    size: int
+    scalars: int
+    block_starts: Integers
+    value_starts: Integers
+    row_starts: Integers
+    columns: Integers
+    heights: Indices
+    widths: Indices
+    column_starts: Integers
+
+
+_tables = weakref.WeakKeyDictionary[Pattern, Table]()
+
+
+def rows_of(pattern: Pattern) -> Table:
+    """Its `Rows`, which are kept as long as it lives."""
+    if (table := _tables.get(pattern)) is None:
+        rows, columns = pattern.blocks
+        heights, widths = pattern.heights, pattern.widths
+        block_starts = starts_of(np.bincount(rows, minlength=len(heights)))
+        value_starts = starts_of(heights * np.diff(starts_of(widths[columns])[block_starts]))
+        starts = block_starts, value_starts, pattern.row_starts
+        sizes = len(heights), pattern.column_starts[-1]
+        record = Rows(*sizes, *starts, columns, heights, widths, pattern.column_starts)
+        table = _tables[pattern] = Table(record)
+    return table
 
 
 def times(pattern: Pattern, values: np.ndarray, x: np.ndarray) -> np.ndarray:
     """J x."""
-    rows = np.zeros((len(x), pattern.heights.sum()))
-    _multiply(pattern.arrays, values, rows, np.ascontiguousarray(x), False)
-    return rows
+    table, y = rows_of(pattern), np.zeros((len(x), pattern.row_starts[-1]))
+    job = _Product(table.address, np.ascontiguousarray(values), np.ascontiguousarray(x), y, False)
+    _multiply(job, len(values) * len(pattern.heights), threads.count_for(_ENTRY * values.size))
+    return y
 
 
 def transposed_times(pattern: Pattern, values: np.ndarray, y: np.ndarray) -> np.ndarray:
     """J' y."""
-    columns = np.zeros((len(y), pattern.column_starts[-1]))
-    _multiply(pattern.arrays, values, np.ascontiguousarray(y), columns, True)
-    return columns
+    table, x = rows_of(pattern), np.zeros((len(y), pattern.column_starts[-1]))
+    job = _Product(table.address, np.ascontiguousarray(values), x, np.ascontiguousarray(y), True)
+    _multiply(job, len(values), threads.count_for(_ENTRY * values.size))
+    return x
 
 
 def point_curvature(
@@ -27,66 +72,64 @@ def point_curvature(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The determinant and trace of J'J's diagonal blocks, for the `points`, which are 2 or 3 wide."""
     sums = np.zeros((len(values), len(points), 6))
-    _add_squares(pattern.arrays, values, points, sums)
+    _add_squares(rows_of(pattern).address, np.ascontiguousarray(values), points, sums)
     xx, xy, yy, xz, yz, zz = np.moveaxis(sums, 2, 0)
     determinant = xx * (yy * zz - yz * yz) - xy * (xy * zz - yz * xz) + xz * (xy * yz - yy * xz)
     return np.where(pattern.widths == 2, xx * yy - xy * xy, determinant), xx + yy + zz
 
 
-@inlined
-def read_row(col_ind: np.ndarray, num_nz: np.ndarray, run: int, out: np.ndarray) -> tuple[int, int]:
-    """Put the block columns of the row that starts at `run` in `out`. Gives (count, next run)."""
-    count = 0
-    while True:
-        for block in range(abs(num_nz[run])):
-            out[count] = col_ind[run] + block
-            count += 1
-        run += 1
-        if num_nz[run - 1] > 0:
-            return count, run
+class _Product(NamedTuple):
+    rows: int
+    values: Floats
+    x: Floats
+    y: Floats
+    transposed: int
+
+
+@Threaded
+def _multiply(begin: int, end: int, address: int) -> None:
+    """An item is a block row. In J' y, whose rows add to the same entries, it is a whole graph."""
+    job = read(_Product, address)
+    rows = read(Rows, job.rows)
+    item, end = (begin * rows.size, end * rows.size) if job.transposed else (begin, end)
+    while item < end:
+        graph, first = divmod(item, rows.size)
+        last = min(rows.size, first + end - item)
+        item += last - first
+        values = pointer(
+            job.values, graph * rows.value_starts[rows.size] + rows.value_starts[first]
+        )
+        x = pointer(job.x, graph * rows.scalars)
+        y = pointer(job.y, graph * rows.row_starts[rows.size] + rows.row_starts[first])
+        for row in range(first, last):
+            height = np.int64(rows.heights[row])
+            for block in range(rows.block_starts[row], rows.block_starts[row + 1]):
+                column = rows.columns[block]
+                own, width = pointer(x, rows.column_starts[column]), np.int64(rows.widths[column])
+                if job.transposed:
+                    dense.add_product(own, 0, values, width, y, 1, height)
+                else:
+                    for i in range(height):
+                        y[i] += dense.dot((pointer(values, i * width), own, width))
+                values = pointer(values, height * width)
+            y = pointer(y, height)
 
 
 @kernel
-def _multiply(
-    pattern: Arrays, values: np.ndarray, rows: np.ndarray, columns: np.ndarray, transposed: bool
-) -> None:
-    col_ind, num_nz, heights, widths, column_starts = pattern
+def _add_squares(address: int, values: np.ndarray, points: np.ndarray, sums: np.ndarray) -> None:
+    rows, entry = read(Rows, address), pointer(values, 0)
     for graph in range(len(values)):
-        val, y, x = values[graph], rows[graph], columns[graph]
-        at, top, row = 0, 0, 0
-        for run in range(len(col_ind)):
-            for column in range(col_ind[run], col_ind[run] + abs(num_nz[run])):
-                left, width = column_starts[column], widths[column]
-                for i in range(top, top + heights[row]):
-                    if transposed:
-                        weight = y[unsigned(i)]
-                        for j in range(width):
-                            x[unsigned(left + j)] += val[unsigned(at + j)] * weight
-                    else:
-                        total = 0.0
-                        for j in range(width):
-                            total += val[unsigned(at + j)] * x[unsigned(left + j)]
-                        y[unsigned(i)] += total
-                    at += width
-            if num_nz[run] > 0:
-                top += heights[row]
-                row += 1
-
-
-@kernel
-def _add_squares(pattern: Arrays, values: np.ndarray, points: np.ndarray, sums: np.ndarray) -> None:
-    col_ind, num_nz, heights, widths, _ = pattern
-    for graph in range(len(values)):
-        val, at, row = values[graph], 0, 0
-        for run in range(len(col_ind)):
-            for column in range(col_ind[run], col_ind[run] + abs(num_nz[run])):
+        for row in range(rows.size):
+            for block in range(rows.block_starts[row], rows.block_starts[row + 1]):
+                column = rows.columns[block]
+                width, own = rows.widths[column], pointer(sums, 6 * (graph * len(points) + column))
                 if points[column]:
-                    width = widths[column]
-                    for line in range(at, at + width * heights[row], width):
-                        for i in range(width):
-                            for j in range(i + 1):
-                                sums[graph, column, i * (i + 1) // 2 + j] += (
-                                    val[line + i] * val[line + j]
-                                )
-                at += heights[row] * widths[column]
-            row += num_nz[run] > 0
+                    xx = xy = yy = xz = yz = zz = 0.0
+                    for i in range(rows.heights[row]):
+                        x, y = entry[i * width], entry[i * width + 1]
+                        z = entry[i * width + 2] if width == 3 else 0.0
+                        xx, xy, yy = xx + x * x, xy + x * y, yy + y * y
+                        xz, yz, zz = xz + x * z, yz + y * z, zz + z * z
+                    own[0], own[1], own[2] = own[0] + xx, own[1] + xy, own[2] + yy
+                    own[3], own[4], own[5] = own[3] + xz, own[4] + yz, own[5] + zz
+                entry = pointer(entry, rows.heights[row] * width)

@@ -8,11 +8,19 @@ Variables with the same neighbours share a front. R' has the layout of the Chole
 import numpy as np
 
 from . import products
-from .analysis import Analysis, find
-from .block_rows import starts_of
-from .compiled import dgeqrf, kernel
-from .products import Arrays, read_row
+from .analysis import Analysis, Layout
+from .blas import LEFT, TRANSPOSED, dgeqrf, dormqr
+from .compiled import Integers, kernel, pointer
+from .products import Rows, rows_of
+from .signals import STEP, interrupted, listening
+from .threads import read
 from .triangle import Damping, Triangle
+
+# One call to LAPACK reduces this many columns, or applies their reflections to this many entries.
+# Neither then takes long, even in a front of many gigabytes.
+_BLOCK, _APPLIED_ENTRIES = 128, 2**23
+# What LAPACK asks for as workspace: this much for each column, and a triangular factor.
+_WORK_BY_COLUMN, _WORK = 64, 65 * 64
 
 
 def factorize(
@@ -22,128 +30,183 @@ def factorize(
     damping: Damping,
 ) -> tuple[Triangle, np.ndarray]:
     """R', and the x that minimises `|J x + residuals|`. Damping is by added rows."""
-    pattern = analysis.pattern
+    pattern, scalars = analysis.pattern, analysis.scalars
     squares = products.transposed_times(pattern, values**2, np.ones(residuals.shape))
-    diagonal = squares.take(analysis.scalars, 1)
-    added = damping.in_order(analysis).of(diagonal)
-    panels, projected = np.zeros((len(values), analysis.entries)), np.zeros(diagonal.shape)
-    _factorize(
-        pattern.arrays,
-        _rows_by_front(analysis),
-        analysis.position,
-        analysis.layout,
-        analysis.longest_row,
-        (values, -residuals, np.ascontiguousarray(np.sqrt(added)), panels, projected),
+    added = damping.of(squares)
+    panels, projected = np.zeros((len(values), analysis.entries)), np.zeros(squares.shape)
+    listening(
+        _factorize,
+        analysis.table.address,
+        rows_of(pattern).address,
+        analysis.fronts,
+        *_rows_by_front(analysis),
+        (
+            np.ascontiguousarray(values),
+            np.negative(residuals, order="C"),
+            np.sqrt(added, order="C"),
+        ),
+        panels,
+        projected,
     )
-    triangle = Triangle.of(analysis, panels, diagonal, diagonal + added, True)
-    return triangle, triangle.substitute(projected, forward=False)
+    triangle = Triangle(analysis, panels, np.zeros(squares.shape), np.ones(squares.shape))
+    triangle.diagonal[:, scalars] = squares[:, scalars]
+    with np.errstate(all="ignore"):
+        ratios = panels[:, analysis.diagonal_entries] ** 2 / (squares + added)[:, scalars]
+    triangle.pivots[:, scalars] = np.where(ratios > 0, ratios, 0.0)
+    return triangle, triangle.solve(projected, forward=False)
 
 
-def _rows_by_front(analysis: Analysis) -> Arrays:
-    """Where each front's block rows start in their list, the list, and where each row's data is."""
-    pattern = analysis.pattern
-    rows, columns = pattern.blocks
-    first_block = np.searchsorted(rows, np.arange(len(pattern.heights)))
-    node_of = np.append(analysis.layout[4], len(analysis.layout[0]) - 1)
+def _rows_by_front(analysis: Analysis) -> tuple[np.ndarray, np.ndarray]:
+    """Where each front's block rows start in their list, and the list."""
+    rows = rows_of(analysis.pattern).record
+    node_of = np.append(analysis.layout.node_of, analysis.layout.nodes)
     # A row goes to its earliest variable. One that has only fixed ones goes past the last front.
-    front = np.minimum.reduceat(node_of[analysis.position[columns]], first_block)
-    order = np.argsort(front, kind="stable")
-    return (
-        np.searchsorted(front[order], np.arange(len(analysis.layout[0]))),
-        order,
-        np.append(0, np.flatnonzero(pattern.num_nz > 0) + 1),
-        starts_of(pattern.heights[rows] * pattern.widths[columns])[first_block],
-        pattern.row_starts,
-    )
+    node = np.minimum.reduceat(node_of[analysis.position[rows.columns]], rows.block_starts[:-1])
+    order = np.argsort(node, kind="stable")
+    return np.searchsorted(node[order], analysis.fronts), order
 
 
 @kernel
 def _factorize(
-    pattern: Arrays,
-    by_front: Arrays,
-    position: np.ndarray,
-    layout: Arrays,
-    longest_row: int,
-    data: Arrays,
+    layout_address: int,
+    rows_address: int,
+    fronts: np.ndarray,
+    front_starts: np.ndarray,
+    order: np.ndarray,
+    data: tuple[np.ndarray, ...],
+    panels: np.ndarray,
+    projected: np.ndarray,
+    ear: np.ndarray,
 ) -> None:
-    col_ind, num_nz, heights, widths, _ = pattern
-    front_starts, order, first_run, first_value, first_residual = by_front
-    column_starts, row_starts, panel_starts, rows, node_of = layout
-    columns, tallest_row = np.full(longest_row, 0), heights.max() if len(heights) else 0
-    for graph in range(len(data[0])):
+    layout, pattern = read(Layout, layout_address), read(Rows, rows_address)
+    column_starts, rows, listener = layout.column_starts, layout.rows, pointer(ear, 0)
+    place, tallest_row = np.empty(column_starts[layout.nodes], np.int64), 0
+    for row in range(pattern.size):
+        tallest_row = max(tallest_row, pattern.heights[row])
+    for graph in range(len(panels)):
         values, right, damping = data[0][graph], data[1][graph], data[2][graph]
-        factor, projected = data[3][graph], data[4][graph]
-        # The finished fronts whose lower rows wait for their parent, and those nodes.
-        waiting, waiting_nodes = [np.zeros((0, 0))], [-1]
-        for node in range(len(column_starts) - 1):
-            low, high = row_starts[node], row_starts[node + 1]
-            size, width = high - low, column_starts[node + 1] - column_starts[node]
+        # The lower rows of finished fronts, which wait for their parent, and their first in `rows`.
+        waiting, waiting_rows = [np.empty((0, 0))], [-1]
+        for k in range(len(fronts) - 1):
+            first, end = column_starts[fronts[k]], column_starts[fronts[k + 1]]
+            size, width = layout.heights[fronts[k]], end - first
+            low = layout.row_starts[fronts[k]]
             # The front is held transposed, so that it is column-major. It has room for a few
             # triangles, and is reduced whenever it fills up.
-            front, used = np.zeros((size + 1, 3 * size + tallest_row)), np.int64(0)
+            front, used = np.empty((size + 1, 3 * size + tallest_row)), np.int64(0)
+            for j in range(size + 1):
+                if j < size:
+                    place[rows[low + j]] = j
+                for i in range(front.shape[1]):
+                    front[j, i] = 0.0
+                if interrupted(listener, STEP * front.shape[1]):
+                    return
             for j in range(width):
-                if damping[column_starts[node] + j] > 0:
-                    front[j, used] = damping[column_starts[node] + j]
+                if damping[layout.scalars[first + j]] > 0:
+                    front[j, used] = damping[layout.scalars[first + j]]
                     used += 1
 
-            while len(waiting) > 1:
-                child = waiting_nodes[-1]
-                below = row_starts[child] + column_starts[child + 1] - column_starts[child]
-                if node_of[rows[below]] != node:
-                    break
-                rest, _ = waiting.pop(), waiting_nodes.pop()
+            while len(waiting) > 1 and first <= rows[waiting_rows[-1]] < end:
+                rest, below = waiting.pop(), waiting_rows.pop()
                 if used + rest.shape[1] > front.shape[1]:
-                    used = _reduce(front, used)
+                    used = _reduce(front, used, listener)
                 for j in range(len(rest)):
-                    at = find(rows, low, high, rows[below + j]) - low if j + 1 < len(rest) else size
+                    at = place[rows[below + j]] if j + 1 < len(rest) else size
                     for i in range(rest.shape[1]):
                         front[at, used + i] = rest[j, i]
+                    if interrupted(listener, STEP * rest.shape[1]):
+                        return
                 used += rest.shape[1]
 
-            for row in order[front_starts[node] : front_starts[node + 1]]:
-                if used + heights[row] > front.shape[1]:
-                    used = _reduce(front, used)
-                count, _ = read_row(col_ind, num_nz, first_run[row], columns)
-                source = first_value[row]
-                for column in columns[:count]:
-                    if position[column] >= 0:
-                        at = find(rows, low, high, position[column]) - low
-                        for i in range(heights[row]):
-                            for j in range(widths[column]):
-                                front[at + j, used + i] += values[source + i * widths[column] + j]
-                    source += heights[row] * widths[column]
-                for i in range(heights[row]):
-                    front[size, used + i] = right[first_residual[row] + i]
-                used += heights[row]
+            for row in order[front_starts[k] : front_starts[k + 1]]:
+                height, source = pattern.heights[row], pattern.value_starts[row]
+                if used + height > front.shape[1]:
+                    used = _reduce(front, used, listener)
+                for block in range(pattern.block_starts[row], pattern.block_starts[row + 1]):
+                    column = pattern.columns[block]
+                    if layout.position[column] >= 0:
+                        at, wide = place[layout.position[column]], pattern.widths[column]
+                        for i in range(height):
+                            for j in range(wide):
+                                front[at + j, used + i] += values[source + i * wide + j]
+                    source += height * pattern.widths[column]
+                for i in range(height):
+                    front[size, used + i] = right[pattern.row_starts[row] + i]
+                used += height
 
-            used = _reduce(front, used)
+            used = _reduce(front, used, listener)
             for j in range(width):
-                projected[column_starts[node] + j] = front[size, j]
+                node = layout.node_of[first + j]
+                top, across = column_starts[node] - first, first + j - column_starts[node]
+                column = layout.panel_starts[node] + across * layout.heights[node] - top
+                projected[graph, layout.scalars[first + j]] = front[size, j]
                 for i in range(j, size):
-                    factor[panel_starts[node] + j * size + i] = front[i, j]
+                    panels[graph, column + i] = front[i, j]
+                if interrupted(listener, STEP * size):
+                    return
             if used > width:
-                waiting.append(front[width:, width:used].copy())
-                waiting_nodes.append(node)
+                rest = np.empty((size + 1 - width, used - width))
+                for j in range(len(rest)):
+                    for i in range(used - width):
+                        rest[j, i] = front[width + j, width + i]
+                    if interrupted(listener, STEP * used):
+                        return
+                waiting.append(rest)
+                waiting_rows.append(low + width)
 
 
 @kernel
-def _reduce(front: np.ndarray, used: int) -> int:
-    """Make the first `used` rows triangular, and return how many are left."""
+def _reduce(front: np.ndarray, used: int, listener: Integers) -> int:
+    """Make the first `used` rows triangular, and return how many are left: none, if interrupted."""
     size, room = len(front) - 1, front.shape[1]
     # Householder QR keeps light rows accurate beside heavy ones only if the heavy ones come first.
     lightness, sorted_row = np.zeros(used), np.empty(used)
     for j in range(size):
         for i in range(used):
             lightness[i] = min(lightness[i], -abs(front[j, i]))
+        if interrupted(listener, STEP * used):
+            return 0
     order = np.argsort(lightness)
     for j in range(size + 1):
         for i in range(used):
             sorted_row[i] = front[j, order[i]]
         for i in range(used):
             front[j, i] = sorted_row[i]
-    scales, work = np.empty(size + 1), np.empty(32 * (size + 1))
-    dgeqrf((used, size + 1, front, room, scales, work, len(work), np.full(1, np.int32(0))))
-    for j in range(size + 1):
-        for i in range(min(j + 1, size), used):
-            front[j, i] = 0.0
+        if interrupted(listener, STEP * used):
+            return 0
+
+    scales, status = np.empty(_BLOCK), np.empty(1, np.int32)
+    spare = _WORK_BY_COLUMN * (size + 1) + _WORK
+    work = np.empty(spare)
+    for first in range(0, min(used, size + 1), _BLOCK):
+        end, tall = min(first + _BLOCK, size + 1), used - first
+        block, step = pointer(front, first * room + first), max(_BLOCK, _APPLIED_ENTRIES // tall)
+        count = min(tall, end - first)
+        dgeqrf((tall, end - first, block, room, scales, work, spare, status))
+        for j in range(end, size + 1, step):
+            wide, rest = min(step, size + 1 - j), pointer(front, j * room + first)
+            dormqr(
+                (
+                    LEFT,
+                    TRANSPOSED,
+                    tall,
+                    wide,
+                    count,
+                    block,
+                    room,
+                    scales,
+                    rest,
+                    room,
+                    work,
+                    spare,
+                    status,
+                )
+            )
+            if interrupted(listener, 4 * tall * wide * _BLOCK):
+                return 0
+        for j in range(first, end):
+            for i in range(min(j + 1, size), used):
+                front[j, i] = 0.0
+        if interrupted(listener, 10 * tall * (end - first) ** 2):
+            return 0
     return min(used, size)

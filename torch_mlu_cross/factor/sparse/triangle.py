@@ -5,9 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .analysis import Analysis
-from .compiled import kernel, unsigned
-from .products import Arrays
+from . import dense, signals, threads
+from .analysis import Analysis, Layout
+from .compiled import Floats, Integers, pointer
+from .signals import interrupted
+from .threads import Threaded, read
+
+# Substitution is bound by memory, and each pass takes as long for an entry as this many flops.
+_ENTRY = 20
 
 
 @dataclass
@@ -25,33 +30,16 @@ class Triangle:
     diagonal: np.ndarray
     pivots: np.ndarray
 
-    @classmethod
-    def of(
-        cls,
-        analysis: Analysis,
-        panels: np.ndarray,
-        diagonal: np.ndarray,
-        damped: np.ndarray,
-        sound: np.ndarray | bool,
-    ) -> "Triangle":
-        """From the diagonal before and after damping, and the sound columns, in elimination order."""
-        by_column = np.zeros((len(panels), analysis.pattern.column_starts[-1]))
-        by_column[:, analysis.scalars] = diagonal
-        pivots = np.ones(by_column.shape)
-        with np.errstate(all="ignore"):
-            ratios = panels[:, analysis.diagonal_entries] ** 2 / damped
-        pivots[:, analysis.scalars] = np.where(sound & (ratios > 0), ratios, 0.0)
-        return cls(analysis, panels, by_column, pivots)
-
-    def solve(self, right: np.ndarray) -> np.ndarray:
-        """x with L L' x = `right`. Columns that are not eliminated get zero."""
-        return self.substitute(right.take(self.analysis.scalars, 1), forward=True)
-
-    def substitute(self, ordered: np.ndarray, forward: bool) -> np.ndarray:
-        """Overwrite `ordered` by solving with L, if `forward`, and then L'. Returns it unordered."""
-        _substitute(self.analysis.layout, self.analysis.tallest, self.panels, ordered, forward)
-        solution = np.zeros(self.diagonal.shape)
-        solution[:, self.analysis.scalars] = ordered
+    def solve(self, right: np.ndarray, forward: bool = True) -> np.ndarray:
+        """x with L L' x = `right`, or else L' x. Columns that are not eliminated get zero."""
+        analysis, (graphs, columns) = self.analysis, self.diagonal.shape
+        assert right.shape == self.diagonal.shape
+        solution, room = np.zeros(right.shape), np.empty((graphs, columns + analysis.tallest))
+        right, listener = np.ascontiguousarray(right, np.float64), np.array(signals.new_listener())
+        sizes = columns, room.shape[1], forward
+        job = _Job(analysis.table.address, *sizes, self.panels, right, solution, room, listener)
+        _substitute(job, graphs, threads.count_for(2 * _ENTRY * self.panels.size))
+        signals.raise_heard(listener)
         return solution
 
 
@@ -67,36 +55,46 @@ class Damping(NamedTuple):
     def of(self, diagonal: np.ndarray) -> np.ndarray:
         return self.relative * np.where(diagonal > 0, diagonal, 1.0) + self.absolute
 
-    def in_order(self, analysis: Analysis) -> "Damping":
-        """For the columns in the order of their elimination."""
-        return Damping(*(x if x.shape[1] == 1 else x.take(analysis.scalars, 1) for x in self))
+
+class _Job(NamedTuple):
+    """`room` has, for each graph, the vector in elimination order and then one node's rows of it."""
+
+    layout: int
+    columns: int
+    room_size: int
+    forward: int
+    panels: Floats
+    right: Floats
+    solution: Floats
+    room: Floats
+    listener: Integers
 
 
-@kernel
-def _substitute(
-    layout: Arrays, tallest: int, panels: np.ndarray, vectors: np.ndarray, forward: bool
-) -> None:
-    column_starts, row_starts, panel_starts, rows, _ = layout
-    nodes, front = len(column_starts) - 1, np.empty(tallest)
-    for graph in range(len(panels)):
-        factor, x = panels[graph], vectors[graph]
-        for turn in range(0 if forward else nodes, 2 * nodes):
+@Threaded
+def _substitute(begin: int, end: int, address: int) -> None:
+    job = read(_Job, address)
+    layout = read(Layout, job.layout)
+    nodes, column_starts, scalars = layout.nodes, layout.column_starts, layout.scalars
+    for graph in range(begin, end):
+        x = pointer(job.room, graph * job.room_size)
+        front, panels = pointer(x, job.columns), pointer(job.panels, graph * layout.entries)
+        for i in range(column_starts[nodes]):
+            x[i] = job.right[graph * job.columns + scalars[i]]
+        for turn in range(0 if job.forward else nodes, 2 * nodes):
             node = turn if turn < nodes else 2 * nodes - 1 - turn
-            first, width = row_starts[node], column_starts[node + 1] - column_starts[node]
-            height = row_starts[node + 1] - first
+            width, height = column_starts[node + 1] - column_starts[node], layout.heights[node]
+            panel = pointer(panels, layout.panel_starts[node])
+            rows = pointer(layout.rows, layout.row_starts[node])
             for i in range(height):
-                front[i] = x[unsigned(rows[unsigned(first + i)])]
+                front[i] = x[rows[i]]
             if turn < nodes:
-                for j in range(width):
-                    column = panel_starts[node] + j * height
-                    front[j] = known = front[j] / factor[column + j]
-                    for i in range(j + 1, height):
-                        front[unsigned(i)] -= factor[unsigned(column + i)] * known
+                dense.substitute_forward(panel, height, width, front)
             else:
-                for j in range(width - 1, -1, -1):
-                    column, rest = panel_starts[node] + j * height, front[j]
-                    for i in range(j + 1, height):
-                        rest -= factor[unsigned(column + i)] * front[unsigned(i)]
-                    front[j] = rest / factor[column + j]
+                dense.substitute_backward(panel, height, width, front)
             for i in range(height if turn < nodes else width):
-                x[unsigned(rows[unsigned(first + i)])] = front[i]
+                x[rows[i]] = front[i]
+            # Only the first thread is the caller's, and can listen.
+            if begin == 0 and interrupted(job.listener, _ENTRY * width * height):
+                return
+        for i in range(column_starts[nodes]):
+            job.solution[graph * job.columns + scalars[i]] = x[i]
