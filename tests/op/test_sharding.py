@@ -58,7 +58,8 @@ def one_rank(rank, store):
     assert traffic.get_total_counts() == 0
 
     # Each shard is (3, 3), in which a missing dim would mean the other axis.
-    for mode in (torch.no_grad, torch.inference_mode):
+    # The collectives of torch 2.5 fail in inference mode.
+    for mode in [torch.no_grad] + [torch.inference_mode] * (torch.__version__ >= "2.13"):
         with mode():
             result = cross(spread(a, Shard(0)), spread(b, Shard(0)))
             assert_same_bits(result.full_tensor(), torch.cross(a, b, 1))

@@ -39,7 +39,7 @@ def test_random_calls_with_no_back_end_named(dtype):
 @pytest.mark.parametrize("step", [1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 49])
 def test_every_bit_pattern_around_block_and_tile_ends(dtype, step):
     with use_backend("cpu"):
-        for rows in (2, 31, 32, 33, 1023, 1024, 1025, 2055, 9001):
+        for rows in (2, 31, 32, 33, 1023, 1024, 1025, 2055, 17001):
             a, b = any_bits((rows, 3, step), dtype), any_bits((rows, 3, step), dtype)
             assert_same_bits(cross(a, b, 1), torch.cross(a, b, 1))
 

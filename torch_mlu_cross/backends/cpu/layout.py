@@ -8,6 +8,7 @@ become one more outer loop, so threads can share any shape. Every triple here is
 import functools
 import math
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..axes import Axis, Ints, merged_batch_axes
@@ -24,9 +25,9 @@ RUN_LENGTH, RUN_STRIDES, COMPONENT_STRIDES, TILE_LOOP, LOOP_COUNT, LOOPS = 0, 1,
 # Rows in a tile: few enough that neighbouring runs over the same lines find them in cache.
 TILE = 1024
 
-_VECTOR_BYTES = 64
+VECTOR_BYTES = 64
 # Less work than this is not worth waking a second thread for.
-_VECTORS_PER_THREAD = 8192
+_VECTORS_PER_THREAD = 16384
 
 
 class Block(NamedTuple):
@@ -51,7 +52,7 @@ def plan(shape: Ints, dim: int, strides: tuple[Ints, ...], itemsize: int) -> Pla
     """Plan a product of non-empty `shape`, given each operand's strides in elements."""
     components = tuple(operand[dim] for operand in strides)
     axes = merged_batch_axes(shape, dim, strides)
-    lanes = _VECTOR_BYTES // itemsize
+    lanes = VECTOR_BYTES // itemsize
     step = _packed_step(axes, components, lanes)
     if step > 1:
         axes.pop()
@@ -60,7 +61,10 @@ def plan(shape: Ints, dim: int, strides: tuple[Ints, ...], itemsize: int) -> Pla
 
     access = tuple(_access(*pair, step) for pair in zip(run.strides, components, strict=True))
     if step > 1:
-        rows = lanes // step
+        # With a step of 3 or 6, a block three times as long holds whole rows with no lane to spare.
+        # Only interleaved arithmetic can use one, and for other steps it is too long to be faster.
+        longer = step in (3, 6) and stays_interleaved(access, itemsize)
+        rows = (3 if longer else 1) * lanes // step
     elif run.size >= lanes and STRIDED not in access:
         rows = lanes
     else:
@@ -78,6 +82,14 @@ def plan(shape: Ints, dim: int, strides: tuple[Ints, ...], itemsize: int) -> Pla
         grain=-(-_VECTORS_PER_THREAD // (min(run.size, TILE) * step)),
         table=array("q", table),
     )
+
+
+def stays_interleaved(access: Sequence[str], itemsize: int) -> bool:
+    """Whether the kernel computes without separating the components.
+
+    That takes 12 shuffles and not 18, but would convert each 16-bit float twice.
+    """
+    return itemsize > 2 and set(access) == {PACKED}
 
 
 def is_free_of_overlap(shape: Ints, strides: Ints) -> bool:

@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from ..._numba_internals import cgutils
-from .layout import PACKED, PLANAR, REPEATED, Block
+from .layout import PACKED, PLANAR, REPEATED, VECTOR_BYTES, Block, stays_interleaved
 from .rounding import FIRST, NEITHER
 
 _I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
@@ -51,9 +51,8 @@ def cross_block(
         )
         memory = _Memory(builder, dtype, int(rows), int(step))
         arithmetic = _Arithmetic(builder, dtype, fused, memory.lanes)
-        if set(access) == {PACKED}:
-            # a x b = turn(a * turn(b) - turn(a) * b), which takes 12 shuffles where separating
-            # the components takes 18.
+        if stays_interleaved(access, memory.itemsize):
+            # a x b = turn(a * turn(b) - turn(a) * b)
             first, second = memory.load_pieces(a), memory.load_pieces(b)
             factors = first, memory.turn(second), memory.turn(first), second
             memory.store_pieces(out, memory.turn(list(map(arithmetic.difference, *factors))))
@@ -78,7 +77,7 @@ class _Memory:
         self.builder, self.step, self.used = builder, step, rows * step
         self.element, self.itemsize = _STORED[dtype]
         # Whole registers shuffle far better than odd lengths do. Spare lanes repeat the last.
-        self.lanes = 1 << (self.used - 1).bit_length()
+        self.lanes = min(1 << (self.used - 1).bit_length(), VECTOR_BYTES // self.itemsize)
 
     def load(self, operand: _Operand) -> list[ir.Value]:
         if operand.access != PACKED:
