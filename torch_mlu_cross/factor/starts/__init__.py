@@ -1,11 +1,12 @@
 """Values to start from, worked out from the measurements, and the search for false measurements."""
 
+import numpy as np
 import torch
 
 from ..model.table import State
 from ..problem.problem import Problem
 from ..solver.options import Options
-from . import choice, geometric, outliers
+from . import choice, doubts, geometric, outliers, rivals, surprises
 
 
 def find(problem: Problem, given: State, options: Options) -> State:
@@ -14,8 +15,9 @@ def find(problem: Problem, given: State, options: Options) -> State:
     # A loss says that some edges are false, and those mislead the linear problems.
     suspects = [~b.trusted & bool(b.loss and geometric.understands(b)) for b in problem.batches]
     if any(mask.any() for mask in suspects):
-        cleared, _ = outliers.reject(problem, given, suspects, options, initialize=True)
-        return choice.best(problem, [start, cleared])
+        search = outliers.Search(problem, np.concatenate(suspects), options)
+        search.run(given, initialize=True)
+        return choice.best(problem, [start, search.state])
     return start
 
 
@@ -24,11 +26,13 @@ def without_false(
 ) -> tuple[Problem, State, list[tuple[int, int, int]], list[str]]:
     """The problem without its false factors, a start, each one's origin and graph, and notes."""
     suspects = [~b.trusted & (b.model.is_measurement and not b.hard) for b in problem.batches]
-    start, weights = outliers.reject(problem, given, suspects, options, initialize)
-    rejected = [
-        (*batch.origin[:, index].tolist(), graph)
-        for batch, kept in zip(problem.batches, weights, strict=True)
-        for graph, index in (kept == 0).nonzero().tolist()
-    ]
+    if not any(mask.any() for mask in suspects):
+        return problem, find(problem, given, options) if initialize else given, [], []
+    search = outliers.Search(problem, np.concatenate(suspects), options)
+    search.run(given, initialize)
+    notes = doubts.notes(search, rivals.challenge(search))
+    adds, places = np.concatenate([batch.origin for batch in problem.batches], 1).tolist()
+    rejected = [(adds[k], places[k], graph) for graph, k in np.argwhere(~search.kept).tolist()]
     with torch.enable_grad():
-        return outliers.without_zeros(problem, weights), start, sorted(rejected), []
+        cleared = surprises.only(surprises.weighted(problem, search.kept), search.kept.any(0))
+    return cleared, search.state, sorted(rejected), notes

@@ -1,165 +1,252 @@
-"""Finds false factors: graduated non-convexity on a truncated square, then a review of each.
+"""Finds false factors, by growing the set of true ones from the trusted.
 
-In the first part each suspect has a weight that falls from 1 to 0 around its threshold. The fall
-starts out gentle, so that all factors have a say, and steepens until it is a step. The review then
-judges each factor by what the others predict for it.
+A stage screens the suspects by what the kept factors predict, and admits those that a false factor
+could hardly have imitated, or at the end all that fit. Graduated non-convexity on a truncated square
+sorts the admitted, and a review then judges each by the others and learns the thresholds anew. Most
+false loops are never admitted, so they never fill the triangle in.
+
+Masks and weights are (graphs, factors) on the host, with the batches end to end.
 """
 
 from dataclasses import replace
 
 import numpy as np
-import scipy.special
-import torch
-from torch import Tensor
+import scipy.sparse
 
 from ..model.losses import Cauchy
 from ..model.table import State
 from ..problem.problem import Problem
-from ..solver import linear
+from ..problem.structure import components
 from ..solver.descent import descend
 from ..solver.options import Options
-from ..sparse.inverse import SelectedInverse
 from . import geometric, landmarks
+from .surprises import Prediction, Surprises, by_batch, decoys, only, squares, weighted
+from .thresholds import Thresholds
 
-# A true factor with the stated noise exceeds its threshold with this probability.
-_FALSE_ALARMS = 1e-6
-# Files often overstate their noise, and false factors hide in the slack. So a threshold comes down
-# to this multiple of what nine in ten kept factors stay under, if there are enough of them to tell.
-_MARGIN, _ENOUGH, _LOWEST = 50, 30, 1e-4
-_STEEPENING = 2.0
-_MOST_PASSES, _MOST_ROUNDS, _MOST_REVIEWS = 4, 80, 30
-_ROUND = Options.rough(max_iterations=2, tolerance=1e-3)
-_SETTLE = Options.rough(max_iterations=20, tolerance=1e-6)
+# The screen's surprises are rough, so it passes this multiple of the threshold.
+_SCREEN = 4
+# Factors that no screen has passed are false more often, and take more rounds to sort.
+_STEEPENING, _STEEPENING_UNSCREENED = 4.0, 2.0
+# The rounds in which false factors are muted, and the weight that then counts as none.
+_MUTING_ROUNDS, _MUTED = 8, 0.02
+# A search is repeated if it began with a threshold so many times the one that it learnt.
+_TOO_LAX = 10
+_MOST_SEARCHES, _MOST_STAGES, _MOST_ROUNDS, _MOST_REVIEWS = 5, 30, 80, 30
+_ROUND = Options.rough(max_iterations=1, tolerance=1e-3)
+_SETTLE = Options.rough(max_iterations=20, tolerance=1e-4)
 # The weight that lets a suspect join what the trusted factors leave apart, and no more.
 _TRACE = 1e-9
 
 
-def reject(
-    problem: Problem, given: State, suspects: list[np.ndarray], options: Options, initialize: bool
-) -> tuple[State, list[Tensor]]:
-    """A state near the solution without the false `suspects`, and each batch's weights, 0 or 1."""
-    problem = replace(problem, batches=[replace(batch, loss=None) for batch in problem.batches])
-    search = _Search(problem, suspects, options)
-    start = search.trusted_start(given) if initialize else given
-    for _ in range(_MOST_PASSES):
-        state, kept = search.graduate(start)
-        before = torch.cat(search.thresholds, 1)
-        state, kept = search.review(state, kept)
-        if (torch.cat(search.thresholds, 1) > 0.1 * before).all():
-            break
-    return state, kept
+class Search:
+    """After `run`, `state` is near the solution of the factors that are `kept`.
 
-
-class _Search:
-    """Lists have a tensor for each batch: (graphs, factors), or (graphs, 1) for a threshold."""
-
-    def __init__(self, problem: Problem, suspects: list[np.ndarray], options: Options) -> None:
-        self.problem, self.options, form = problem, options, problem.form
-        self.suspects = [torch.from_numpy(mask).to(form.device)[None] for mask in suspects]
-        self.one = torch.ones(form.graphs, 1, dtype=form.dtype, device=form.device)
-        self.stated = [
-            scipy.special.chdtri(batch.size, _FALSE_ALARMS) * self.one for batch in problem.batches
-        ]
-        self.thresholds = self.stated
-
-    def trusted_start(self, given: State) -> State:
-        weights = [torch.where(suspect, _TRACE, self.one) for suspect in self.suspects]
-        state = geometric.from_frames_alone(weighted(self.problem, weights), given)
-        if not geometric.can_grow(self.problem):
-            return state
-        # Without their loops closed one by one, most true sightings would look false.
-        wary = [
-            replace(b, loss=None if b.trusted.all() else Cauchy(3.0)) for b in self.problem.batches
-        ]
-        return landmarks.grow(replace(self.problem, batches=wary), state, self.options)
-
-    def graduate(self, state: State) -> tuple[State, list[Tensor]]:
-        excess = self._excess(self._squares(state))
-        steepness = 1 / (2 * torch.cat(excess, 1).amax(1, keepdim=True) - 1).clamp(min=1.0)
-        for _ in range(_MOST_ROUNDS):
-            weights = [
-                ((steepness * (steepness + 1) / x).sqrt() - steepness).clamp(0, 1) for x in excess
-            ]
-            if all(((w == 0) | (w == 1)).all() for w in weights):
-                break
-            state = self._descend(state, weights, _ROUND)
-            excess, steepness = self._excess(self._squares(state)), _STEEPENING * steepness
-        return state, [(x <= 1).to(x.dtype) for x in excess]
-
-    def review(self, state: State, kept: list[Tensor]) -> tuple[State, list[Tensor]]:
-        """Throw out the worst kept factors or, if none is bad, take back those that fit."""
-        tried = set()
-        for _ in range(_MOST_REVIEWS):
-            state = self._descend(state, kept, _SETTLE)
-            surprises = _surprises(self.problem, state, kept)
-            self.thresholds = list(map(_threshold, surprises, kept, self.suspects, self.stated))
-            excess, is_in = torch.cat(self._excess(surprises), 1), torch.cat(kept, 1) > 0
-            # A false factor makes its true neighbours look bad too, but less so.
-            worst = (excess * is_in).amax(1, keepdim=True)
-            purged = is_in & (excess <= (0.5 * worst).clamp(min=1.0))
-            verdict = torch.where(worst > 1, purged, excess <= 1)
-            key = is_in.cpu().numpy().tobytes()
-            # Factors that contradict each other could go out and come back for ever.
-            if torch.equal(verdict, is_in) or (key in tried and (worst <= 1).all()):
-                break
-            tried.add(key)
-            kept = list(verdict.to(excess.dtype).split([len(b) for b in self.problem.batches], 1))
-        return state, kept
-
-    def _descend(self, state: State, weights: list[Tensor], options: Options) -> State:
-        self.options.report(f"{sum(int((w == 0).sum()) for w in weights)} factors rejected so far")
-        return descend(without_zeros(self.problem, weights), state, options).state
-
-    def _squares(self, state: State) -> list[Tensor]:
-        return [b.residuals(b.gather(state)).square().sum(0) for b in self.problem.batches]
-
-    def _excess(self, squares: list[Tensor]) -> list[Tensor]:
-        """Each suspect's square over its threshold, and zero for the others."""
-        parts = zip(squares, self.thresholds, self.suspects, strict=True)
-        return [
-            square.nan_to_num(0.0) / threshold * suspect for square, threshold, suspect in parts
-        ]
-
-
-def _threshold(surprises: Tensor, kept: Tensor, suspects: Tensor, stated: Tensor) -> Tensor:
-    # A factor that nothing else checks says nothing of the noise.
-    telling = suspects & (kept > 0) & (surprises > 1e-12 * stated)
-    usual = surprises.masked_fill(~telling, torch.nan).nanquantile(0.9, 1, keepdim=True)
-    lowered = (_MARGIN * usual).clamp(_LOWEST * stated, stated)
-    return torch.where(telling.sum(1, keepdim=True) >= _ENOUGH, lowered, stated)
-
-
-def weighted(problem: Problem, weights: list[Tensor]) -> Problem:
-    batches = [replace(b, weights=w) for b, w in zip(problem.batches, weights, strict=True)]
-    return replace(problem, batches=batches)
-
-
-def without_zeros(problem: Problem, weights: list[Tensor]) -> Problem:
-    """A false loop closure fills the factor in even at weight zero, so it is taken out."""
-    keep = [w.any(0).cpu().numpy() for w in weights]
-    problem = weighted(problem, weights)
-    return problem if all(mask.all() for mask in keep) else problem.subset(keep, reorder=True)
-
-
-def _surprises(problem: Problem, state: State, kept: list[Tensor]) -> list[Tensor]:
-    """By how much each factor raises the least squared error of the kept factors other than itself.
-
-    A residual alone misjudges both ways. A false factor can bend a loose graph until it fits, and a
-    true one that was left out is far off wherever the rest is unsure.
+    Attributes:
+        suspects: (factors,), those that may be rejected.
+        needed: (factors,), those that are in from the start: the trusted, and the suspects that
+            those cannot predict, such as sightings.
+        admitted: (factors,), those in the pattern that is factorised.
+        judged: exact for the admitted suspects, and by the last screen for the others.
+        at_first: the same, before any suspect that the trusted factors can spare was kept.
+        excess: above 1 for a factor that is judged false.
     """
-    current = weighted(problem, kept)
-    point = current.evaluate(state, jacobian=True)
-    triangle = linear.Cholesky(current, point).triangle
-    inverse, columns, surprises = SelectedInverse(triangle), problem.structure.columns, []
-    for batch, is_in in zip(problem.batches, kept, strict=True):
-        residuals, jacobian, _ = (x.cpu().double() for x in batch.linearize(batch.gather(state)))
-        residuals, jacobian = residuals.permute(1, 2, 0), jacobian.permute(2, 3, 0, 1)
-        pairs = zip(batch.spaces, batch.slots, strict=True)
-        scalars = np.concatenate([columns.scalars(space)[:, index] for space, index in pairs]).T
-        spread = jacobian @ torch.from_numpy(inverse.blocks(scalars)) @ jacobian.mT
-        sign = 1 - 2 * is_in.cpu().double()[..., None, None]
-        # The slack is for a factor that nothing else checks, where this is zero over zero.
-        variance = (1 + 1e-4) * torch.eye(batch.size, dtype=torch.float64) + sign * spread
-        solved = torch.linalg.solve_ex(variance, residuals).result
-        surprises.append((residuals * solved).sum(-1).abs().nan_to_num(0.0).to(is_in))
-    return surprises
+
+    state: State
+    kept: np.ndarray
+    admitted: np.ndarray
+    judged: Surprises
+
+    def __init__(self, problem: Problem, suspects: np.ndarray, options: Options) -> None:
+        self.problem = replace(problem, batches=[replace(b, loss=None) for b in problem.batches])
+        self.suspects, self._options = suspects, options
+        self.thresholds = Thresholds(self.problem, suspects)
+        self.trusted_links = _links(problem, ~suspects)
+        self.needed = ~(suspects & _within_pieces(problem, self.trusted_links))
+
+    def run(self, given: State, initialize: bool) -> None:
+        thresholds, start = self.thresholds, given
+        self._core = only(self.problem, self.needed)
+        if initialize:
+            weights = np.where(self.suspects, _TRACE, np.ones(thresholds.values.shape))
+            start = geometric.from_frames_alone(
+                weighted(self._core, weights[:, self.needed]), given
+            )
+        self._begin(start)
+        self._guess_thresholds()
+        for attempt in range(_MOST_SEARCHES):
+            if initialize and geometric.can_grow(self.problem):
+                self._begin(self._with_landmarks(start))
+            elif attempt:
+                self._begin(start)
+            before = thresholds.values.copy()
+            if not attempt:
+                thresholds.start_low(self.needed)
+            self._grow()
+            too_lax = (before > _TOO_LAX * thresholds.values).any()
+            if not too_lax and not thresholds.give_up_where_unsound(self.judged, self.kept):
+                break
+
+    def admit(self, new: np.ndarray) -> None:
+        """Put the factors that any graph wants into the pattern."""
+        if (new & ~self.admitted).any():
+            self.admitted = self.admitted | new.any(0)
+            self._active = only(self.problem, self.admitted)
+
+    def review(self) -> None:
+        """Throw out the worst kept factors or, if none is bad, take back those that fit."""
+        parts, tried = self.problem.parts.factors, set()
+        for _ in range(_MOST_REVIEWS):
+            kept = self.kept
+            self.state = self.descend(kept, _SETTLE)
+            self._judge()
+            self.thresholds.learn(self.judged, kept)
+            excess = self.excess
+            # A false factor makes its true neighbours look bad too, but less so.
+            worst = parts.spread(parts.max(excess * kept, 0.0))
+            purged = kept & (excess <= np.maximum(0.5 * worst, 1.0))
+            verdict = np.where(worst > 1, purged, self.admitted & (excess <= 1))
+            # Factors that contradict each other could go out and come back for ever.
+            if np.array_equal(verdict, kept) or (kept.tobytes() in tried and (worst <= 1).all()):
+                break
+            tried.add(kept.tobytes())
+            self.kept = verdict
+
+    @property
+    def excess(self) -> np.ndarray:
+        ratios = self.judged.values / self.thresholds.values
+        return np.maximum(ratios, self.thresholds.coincidence(self.judged))
+
+    def descend(self, weights: np.ndarray, options: Options) -> State:
+        self._options.report(f"{int((weights == 0).sum())} factors rejected so far")
+        return descend(weighted(self._active, weights[:, self.admitted]), self.state, options).state
+
+    def strain(self, pulling: np.ndarray) -> np.ndarray:
+        """How much each kept factor would give way, if these admitted ones pulled."""
+        strain = np.zeros(pulling.shape)
+        strain[:, self.admitted] = self._predict().strain(pulling[:, self.admitted])
+        return strain
+
+    def _begin(self, start: State) -> None:
+        self.state, self.admitted, self._active = start, self.needed, self._core
+        self.kept = np.broadcast_to(self.needed, self.thresholds.values.shape)
+        self.judged = Surprises.of_nothing(self.kept.shape)
+        self._prediction = self._predict()
+        self._screen()
+        if (self.suspects & self.needed).any():
+            self._judge()
+        self.at_first = self.judged
+
+    def _guess_thresholds(self) -> None:
+        """False factors that are in from the start spread their error, so those are muted first."""
+        thresholds, judged = self.thresholds, self.judged
+        if any(self.needed[population.members].any() for population in thresholds.populations):
+            state, weights = self._muted(self._core, self.state)
+            judged = self._exact(state, self.needed & (weights > _MUTED))[1]
+        thresholds.guess(judged, self.admitted | thresholds.convincing(judged, self.admitted))
+
+    def _muted(self, core: Problem, state: State) -> tuple[State, np.ndarray]:
+        """A state and weights by a Cauchy loss as wide as the median residual, from equal weights."""
+        weights = np.ones(self.kept.shape)
+        for _ in range(_MUTING_ROUNDS):
+            state = descend(weighted(core, weights[:, self.needed]), state, _ROUND).state
+            own = squares(self.problem, state)
+            weights = 1 / (1 + own / self.thresholds.medians(own, self.needed & self.suspects))
+        return state, weights
+
+    def _with_landmarks(self, start: State) -> State:
+        """Without their loops closed one by one, most true sightings would look false."""
+        scales = by_batch(self.problem, np.sqrt(self.thresholds.values / self.thresholds.stated))
+        suspects = by_batch(self.problem, self.suspects)
+        wary = [
+            replace(batch, loss=Cauchy(3 * float(np.median(scale[:, own]))) if own.any() else None)
+            for batch, scale, own in zip(self.problem.batches, scales, suspects, strict=True)
+        ]
+        whole = replace(self.problem, batches=wary)
+        grown = landmarks.grow(only(whole, self.needed), start, self._options)
+        # That leaves a landmark with its first sighting, even if all the others disagree.
+        followed = np.repeat(self.trusted_links.diagonal() > 0, whole.structure.columns.widths)
+        return self._muted(replace(self._core, held=whole.held | followed), grown)[0]
+
+    def _grow(self) -> None:
+        undecided, choosy = self.kept & self.suspects, True
+        for stage in range(_MOST_STAGES):
+            before = self.kept & ~undecided
+            new = fitting = ~self.admitted & (
+                self.judged.values <= _SCREEN * self.thresholds.values
+            )
+            if choosy:
+                new = fitting & self.thresholds.convincing(self.judged, self.admitted)
+            undecided = undecided | new
+            self.admit(new)
+            if stage and new.any():
+                self._judge()
+                undecided &= self.excess <= 1
+            if undecided.any():
+                self._graduate(undecided)
+                self.review()
+            if not np.array_equal(self.kept, before):
+                self._screen()
+            elif np.array_equal(new, fitting):
+                break
+            else:
+                choosy = False
+            undecided = np.zeros(new.shape, bool)
+
+    def _graduate(self, undecided: np.ndarray) -> None:
+        """Each weight falls from 1 to 0 around its threshold: gently at first, at last in a step."""
+
+        def ratios() -> np.ndarray:
+            own = np.zeros(undecided.shape)
+            own[:, self.admitted] = np.nan_to_num(squares(self._active, self.state))
+            return np.where(undecided, own / self.thresholds.values, 0.0)
+
+        parts, excess = self.problem.parts.factors, ratios()
+        steepness = parts.spread(1 / (2 * parts.max(excess, 1.0) - 1))
+        unscreened = parts.spread(parts.any(undecided & self.needed))
+        steepening = np.where(unscreened, _STEEPENING_UNSCREENED, _STEEPENING)
+        for _ in range(_MOST_ROUNDS):
+            falling = (np.sqrt(steepness * (steepness + 1) / excess) - steepness).clip(0, 1)
+            weights = np.where(undecided, falling, self.kept)
+            if ((weights == 0) | (weights == 1)).all():
+                break
+            self.state = self.descend(weights, _ROUND)
+            excess, steepness = ratios(), steepening * steepness
+        self.kept = np.where(undecided, excess <= 1, self.kept)
+
+    def _predict(self) -> Prediction:
+        return Prediction(self._active, self.state, self.kept[:, self.admitted])
+
+    def _screen(self) -> None:
+        self._decoys, waiting = decoys(self.problem, self.state), ~self.admitted
+        self.thresholds.limit(self._decoys)
+        if waiting.any():
+            screened = self._prediction.sampled(self.problem, waiting, self._decoys)
+            self.judged = self.judged.updated(waiting, screened)
+
+    def _judge(self) -> None:
+        self._prediction, self.judged = self._exact(self.state, self.kept)
+
+    def _exact(self, state: State, kept: np.ndarray) -> tuple[Prediction, Surprises]:
+        rows = np.repeat(self.admitted, self.problem.structure.pattern.heights)
+        prediction = Prediction(self._active, state, kept[:, self.admitted])
+        exact = prediction.exact(self.suspects[self.admitted], self._decoys[:, rows])
+        return prediction, self.judged.updated(self.admitted & self.suspects, exact)
+
+
+def _links(problem: Problem, factors: np.ndarray) -> scipy.sparse.csr_array:
+    """Which block columns share one of the factors in a mask."""
+    rows, columns = problem.structure.pattern.blocks
+    own, shape = factors[rows], (len(factors), len(problem.structure.columns))
+    incidence = scipy.sparse.csr_array((np.ones(own.sum()), (rows[own], columns[own])), shape)
+    return incidence.T.tocsr() @ incidence
+
+
+def _within_pieces(problem: Problem, links: scipy.sparse.csr_array) -> np.ndarray:
+    """The factors between variables that the `links` already join."""
+    pieces = components(links)[1]
+    return np.concatenate(
+        [
+            (own.shape[1] > 1) & (pieces[own] == pieces[own[:, :1]]).all(1)
+            for own in problem.structure.batch_columns
+        ]
+    )

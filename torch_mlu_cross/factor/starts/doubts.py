@@ -1,0 +1,61 @@
+"""What the search for false factors tells the user: the noise that it saw, and what it cannot decide."""
+
+import numpy as np
+
+from ..errors import listed
+from .outliers import Search
+
+# The noise is worth a note when it is so many times the stated, or the stated so many times it.
+_MISSTATED = 3
+# A verdict is close within this factor of the threshold.
+_CLOSE = 2
+# A factor is unchecked if this share of its own decoys would have been kept.
+_UNCHECKED = 0.75
+_MOST_NAMES = 24
+
+
+def notes(search: Search, contested: np.ndarray) -> list[str]:
+    problem, found = search.problem, _scale_notes(search)
+    doubtful = contested | _is_close(search) | _is_unchecked(search)
+    for verdict, which in (("kept", search.kept), ("rejected", ~search.kept)):
+        names = [
+            problem.describe(factor) + (f" in graph {graph}" if problem.form.batched else "")
+            for graph, factor in np.argwhere(doubtful & which).tolist()
+        ]
+        if names:
+            found.append(
+                f"the evidence cannot tell true from false for these doubtful factors, which were "
+                f"{verdict}: {listed(names, _MOST_NAMES)}"
+            )
+    return found
+
+
+def _scale_notes(search: Search) -> list[str]:
+    names = np.array([population.name for population in search.thresholds.populations])
+    found = []
+    for name in dict.fromkeys(names.tolist()):
+        scales = search.thresholds.scales[:, names == name]
+        scales = scales[(scales > _MISSTATED) | (scales < 1 / _MISSTATED)]
+        if len(scales):
+            span = " to ".join(dict.fromkeys(f"{x:.2g}" for x in (scales.min(), scales.max())))
+            found.append(
+                f"judged the {name} factors by the noise seen in them, {span} times the stated"
+            )
+    return found
+
+
+def _is_close(search: Search) -> np.ndarray:
+    """The largest of many true errors is near the threshold too, so of the kept only chance counts."""
+    coincidence = search.thresholds.coincidence(search.judged)
+    return np.where(search.kept, coincidence**2 > 1 / _CLOSE, search.excess < _CLOSE)
+
+
+def _is_unchecked(search: Search) -> np.ndarray:
+    """A variable's only factor is unchecked too, but it can mislead no other."""
+    structure = search.problem.structure
+    degrees = np.bincount(structure.pattern.blocks[1])
+    alone = [
+        ((degrees[own] == 1) & ~structure.fixed[own]).any(1) for own in structure.batch_columns
+    ]
+    passing = (search.judged.decoy_values <= search.thresholds.values[..., None]).mean(-1)
+    return search.kept & search.suspects & ~np.concatenate(alone) & (passing >= _UNCHECKED)
