@@ -17,15 +17,19 @@ from .compiled import Flags, Floats, Indices, Integers, inlined, pointer
 from .products import Rows, rows_of
 from .schedule import Sources
 from .signals import EXCEPTION, LISTENER_SIZE, interrupted
-from .threads import Table, Threaded, announce, give_way, increment, observe, read
+from .threads import Table, Threaded, announce, contiguous, increment, observe, read, wait
 from .triangle import Damping, Triangle
 
 # Added to a diagonal entry, this holds its scalar still to far below rounding.
 HELD = 1e150
 # What the threads share: a listener, and then the counts of the tasks that are taken and done.
 _TAKEN, _DONE = LISTENER_SIZE, LISTENER_SIZE + 1
-# In flops: one turn of waiting, and the work between two looks at what the threads share.
-_WAIT, _BETWEEN_LOOKS = 20_000, 10**6
+# The work, in flops, between two looks at what the threads share.
+_BETWEEN_LOOKS = 10**6
+# A panel's sources lie scattered, so each is fetched into the cache this many turns early.
+_AHEAD = 4
+# Of a panel with more entries than this, an update may read little.
+_SMALL_PANEL = 256
 
 
 def factorize(
@@ -50,11 +54,12 @@ def factorize_sum(
     """The same for a sum of symmetric products A'B, whose patterns may differ in row heights."""
     plan, graphs, tables = schedule.of(analysis), len(terms[0][1]), list[Table]()
     for pattern, left, right in terms:
-        arrays = np.ascontiguousarray(left), np.ascontiguousarray(right)
-        following = tables[-1].address if tables else 0
-        tables.append(Table(_Term(rows_of(pattern).address, *arrays, following)))
+        rows, following = rows_of(pattern), tables[-1].address if tables else 0
+        assert left.shape == right.shape == (graphs, rows.record.value_starts[-1])
+        tables.append(Table(_Term(rows.address, contiguous(left), contiguous(right), following)))
     shape = graphs, analysis.pattern.column_starts[-1]
     panels = spent.panels if spent else np.empty((graphs, analysis.entries))
+    assert panels.shape == (graphs, analysis.entries)
     triangle = Triangle(analysis, panels, np.zeros(shape), np.ones(shape))
 
     count = min(threads.count_for(graphs * plan.work), graphs * plan.breadth)
@@ -88,7 +93,7 @@ def _broadcast(array: np.ndarray, shape: tuple[int, int]) -> tuple[np.ndarray, i
     """With its steps from graph to graph, and from column to column."""
     graphs, columns = array.shape
     assert graphs in (1, shape[0]) and columns in (1, shape[1])
-    return np.ascontiguousarray(array, np.float64), columns * (graphs > 1), columns > 1
+    return contiguous(array), columns * (graphs > 1), columns > 1
 
 
 class _Term(NamedTuple):
@@ -133,7 +138,7 @@ def _factorize(thread: int, _: int, address: int) -> None:
     layout, sources, shared = read(Layout, job.layout), read(Sources, job.sources), job.shared
     column_starts, row_starts, heights = layout.column_starts, layout.row_starts, layout.heights
     place = pointer(job.places, thread * column_starts[layout.nodes])
-    work = 0
+    work = waits = 0
     while True:
         task, graph = divmod(increment(pointer(shared, _TAKEN)), job.graphs)
         if task >= job.task_count:
@@ -161,9 +166,14 @@ def _factorize(thread: int, _: int, address: int) -> None:
                     break
                 source, top = sources.updates[2 * update], sources.updates[2 * update + 1]
                 if not observe(pointer(finished, source)):
-                    give_way()
-                    work += _WAIT
+                    waits += 1
+                    work += wait(waits)
                     continue
+                soon = sources.updates[2 * min(update + _AHEAD, last - 1)]
+                if layout.panel_starts[soon + 1] - layout.panel_starts[soon] <= _SMALL_PANEL:
+                    entries = layout.panel_starts[soon + 1] - layout.panel_starts[soon]
+                    dense.prefetch((pointer(panels, layout.panel_starts[soon]), entries))
+                    dense.prefetch((pointer(layout.rows, row_starts[soon]), heights[soon]))
                 below, count = pointer(layout.rows, row_starts[source] + top), heights[source] - top
                 columns = min(count, end - first)
                 while below[columns - 1] >= end:
@@ -193,8 +203,8 @@ def _factorize(thread: int, _: int, address: int) -> None:
         increment(pointer(shared, _DONE))
     # The first thread is the caller's, and has to go on listening.
     while thread == 0 and observe(pointer(shared, _DONE)) < job.graphs * job.task_count:
-        give_way()
-        if _is_stopped(shared, thread, _WAIT):
+        waits += 1
+        if _is_stopped(shared, thread, wait(waits)):
             return
 
 
@@ -204,18 +214,33 @@ def _is_stopped(shared: Integers, thread: int, work: int) -> bool:
 
 
 @inlined
+def _prefetch_rows(rows: Rows, values: Floats, listed: Indices, turn: int, last: int) -> None:
+    """For a later turn a block row's data, and for a still later one where that is."""
+    row = listed[min(turn + _AHEAD, last)]
+    first, end = rows.value_starts[row], rows.value_starts[row + 1]
+    dense.prefetch((pointer(values, first), end - first + 7))
+    dense.prefetch((pointer(rows.columns, rows.block_starts[row]), 9))
+    row = listed[min(turn + 3 * _AHEAD, last)]
+    dense.prefetch((pointer(rows.value_starts, row), 1))
+    dense.prefetch((pointer(rows.block_starts, row), 1))
+
+
+@inlined
 def _assemble(address: int, graph: int, node: int, panel: Floats, place: Indices) -> None:
     """Add the node's columns of each term, and damp. The damped diagonal waits in `pivots`."""
     job = read(_Job, address)
     layout, sources = read(Layout, job.layout), read(Sources, job.sources)
     first, end = layout.column_starts[node], layout.column_starts[node + 1]
     height, position, following = layout.heights[node], layout.position, job.term
+    last = sources.block_row_starts[layout.nodes] - 1
     while following:
         term = read(_Term, following)
         rows, following = read(Rows, term.rows), term.following
+        offset = graph * rows.value_starts[rows.size]
         for source in range(sources.block_row_starts[node], sources.block_row_starts[node + 1]):
+            _prefetch_rows(rows, pointer(term.right, offset), sources.block_rows, source, last)
             row = sources.block_rows[source]
-            start = graph * rows.value_starts[rows.size] + rows.value_starts[row]
+            start = offset + rows.value_starts[row]
             blocks, depth = (
                 range(rows.block_starts[row], rows.block_starts[row + 1]),
                 rows.heights[row],

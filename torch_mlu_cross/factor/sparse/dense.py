@@ -135,6 +135,13 @@ def substitute_backward(panel: Floats, height: int, width: int, x: Floats) -> No
 
 
 @emitted
+def prefetch(code: Code, first: Value, count: Value) -> None:
+    """Ask for every eighth of `count` entries that will soon be read. Floats fill a line so."""
+    with code.loop(0, count, 8) as i:
+        code.prefetch(first + i)
+
+
+@emitted
 def dot(code: Code, a: Value, b: Value, count: Value) -> Value:
     """Of `count` entries."""
     return _dots(code, [a], b, 0, count)[0]

@@ -95,6 +95,11 @@ class Code:
         name = f"llvm.masked.store.v{LANES}f64.p0"
         self.call(name, ir.VoidType(), vector.ir, address, _INT32(8), mask)
 
+    def prefetch(self, pointer: Value) -> None:
+        """Into every cache, for reading. The address need not exist."""
+        address = self.builder.bitcast(pointer.ir, cgutils.voidptr_t)
+        self.call("llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
+
     def sqrt(self, value: Value) -> Value:
         return self.call("llvm.sqrt.f64", _FLOAT, value.ir)
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from .analysis import Analysis, Layout
 from .blas import LOWER, PLAIN, RIGHT, TRANSPOSED, dgemm, dpotri, dtrsm
-from .compiled import Floats, Indices, inlined, kernel, pointer
+from .compiled import Floats, Indices, inlined, kernel, one_blas_thread, pointer
 from .signals import interrupted, listening
 from .threads import read
 from .triangle import Triangle
@@ -22,7 +22,8 @@ class SelectedInverse:
         layout, tallest = self._analysis.layout, self._analysis.tallest
         largest = np.diff(layout.panel_starts).max(initial=0)
         room = np.empty(largest), np.empty(tallest * _SLAB), np.empty(tallest + 1, np.int32)
-        listening(_invert, self._analysis.table.address, triangle.panels, self._panels, *room)
+        with one_blas_thread():
+            listening(_invert, self._analysis.table.address, triangle.panels, self._panels, *room)
 
     def blocks(self, scalars: np.ndarray) -> np.ndarray:
         """(graphs, n, k, k) for n sets of k scalar columns, each of one variable or one factor.

@@ -3,7 +3,7 @@
 It works on the quotient graph, as approximate minimum degree does (Amestoy, Davis and Duff). An
 eliminated column becomes an *element*, which stands for the clique of its neighbours. A column
 lists its elements and then the columns to which it still has an edge of its own. Columns with equal
-lists are merged. The score is Rothberg and Eisenstat's approximate mean fill.
+lists are merged. The score follows Rothberg and Eisenstat's approximate mean fill.
 """
 
 import numpy as np
@@ -81,9 +81,11 @@ def _eliminate(
                 own = weight[column] = abs(weight[column])
                 joined = max(clique - own, 0)
                 reach = degree[column] = min(degree[column] + joined, left - own)
-                # The neighbours that are in the newest clique have their edges already. The root
-                # keeps the score below `total`.
-                score = bucket[column] = int(np.sqrt((reach * reach - joined * joined) / own))
+                # The neighbours in the newest clique have their edges already. Counting 3/4 of that
+                # saving, and dividing by the root of the weight, gave the fewest flops on public
+                # pose graphs. The outer root keeps the score below `total`.
+                fill = reach * reach - 0.75 * joined * joined
+                score = bucket[column] = int(np.sqrt(fill / np.sqrt(own)))
                 after[column], before[column] = by_score[score], _NONE
                 if by_score[score] != _NONE:
                     before[by_score[score]] = column

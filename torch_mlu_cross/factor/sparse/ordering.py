@@ -9,16 +9,20 @@ import numpy as np
 import scipy.sparse
 
 from . import minimum_fill, tree
-from .block_rows import Pattern
+from .block_rows import Pattern, starts_of
+from .compiled import kernel, pointer
+from .products import Rows, rows_of
+from .signals import STEP, interrupted, listening
+from .threads import read
 
 try:
     import pymetis
 except ImportError:  # It has no wheel for some platforms. The greedy ordering then does all.
     pymetis = None
 
-# Dissection takes about as long for each edge as this many flops of factorisation, so it is
-# tried only where it can pay.
-_FLOPS_PER_EDGE = 100_000
+# Dissection takes as long for each edge as 40,000 flops, and saves perhaps a quarter of each of a
+# few factorisations. So it is tried only where those take more than this.
+_FLOPS_PER_EDGE = 70_000
 # A column that goes first ties all its neighbours together. A beacon that is seen along a whole
 # trajectory would make the factor dense, so beyond this many the ordering decides.
 _EARLY_NEIGHBOURS = 128
@@ -36,11 +40,15 @@ sys.stdout.buffer.write(numpy.asarray(order, numpy.int64).tobytes())
 
 def adjacency(pattern: Pattern) -> scipy.sparse.csr_array:
     """Which block columns share a row. The diagonal is included for those that have one."""
-    rows, columns = pattern.blocks
-    shape = (len(pattern.heights), len(pattern.widths))
-    starts = np.searchsorted(rows, np.arange(shape[0] + 1))
-    incidence = scipy.sparse.csr_array((np.ones(len(rows), np.float32), columns, starts), shape)
-    return incidence.T.tocsr() @ incidence
+    (rows, columns), count = pattern.blocks, len(pattern.widths)
+    column_starts = starts_of(np.bincount(columns, minlength=count))
+    room = np.empty(len(rows), np.int64), column_starts.copy(), np.full(count, -1)
+    lengths = np.diff(rows_of(pattern).record.block_starts)
+    linked = np.empty(min(lengths @ lengths, count**2), np.int32)
+    starts = np.zeros(count + 1, np.int64)
+    listening(_link, rows_of(pattern).address, column_starts, *room, starts, linked)
+    arrays = np.ones(starts[-1], np.float32), linked[: starts[-1]].copy(), starts
+    return scipy.sparse.csr_array(arrays, (count, count))
 
 
 def fill_reducing(
@@ -88,3 +96,35 @@ def _flops(graph: scipy.sparse.csr_array, order: np.ndarray | None, widths: np.n
         return np.inf
     order, _, below = tree.of(graph, order, widths)
     return float(np.sum(widths[order] * below.astype(float) ** 2))
+
+
+@kernel
+def _link(
+    address: int,
+    column_starts: np.ndarray,
+    rows_by_column: np.ndarray,
+    filled: np.ndarray,
+    seen_by: np.ndarray,
+    starts: np.ndarray,
+    linked: np.ndarray,
+    listener: np.ndarray,
+) -> None:
+    rows, end = read(Rows, address), 0
+    for row in range(rows.size):
+        for block in range(rows.block_starts[row], rows.block_starts[row + 1]):
+            rows_by_column[filled[rows.columns[block]]] = row
+            filled[rows.columns[block]] += 1
+    for column in range(len(seen_by)):
+        for at in range(column_starts[column], column_starts[column + 1]):
+            first, last = (
+                rows.block_starts[rows_by_column[at]],
+                rows.block_starts[rows_by_column[at] + 1],
+            )
+            for block in range(first, last):
+                other = rows.columns[block]
+                if seen_by[other] != column:
+                    seen_by[other], linked[end] = column, other
+                    end += 1
+            if interrupted(pointer(listener, 0), STEP * (last - first)):
+                return
+        starts[column + 1] = end

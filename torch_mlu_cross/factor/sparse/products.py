@@ -8,7 +8,7 @@ import numpy as np
 from . import dense, threads
 from .block_rows import Pattern, starts_of
 from .compiled import Floats, Indices, Integers, kernel, pointer
-from .threads import Table, Threaded, read
+from .threads import Table, Threaded, contiguous, read
 
 # A product is bound by memory, and takes as long for each entry as this many flops.
 _ENTRY = 30
@@ -54,7 +54,7 @@ def rows_of(pattern: Pattern) -> Table:
 def times(pattern: Pattern, values: np.ndarray, x: np.ndarray) -> np.ndarray:
     """J x."""
     table, y = rows_of(pattern), np.zeros((len(x), pattern.row_starts[-1]))
-    job = _Product(table.address, np.ascontiguousarray(values), np.ascontiguousarray(x), y, False)
+    job = _Product(table.address, *_checked(table, values, x, y), False)
     _multiply(job, len(values) * len(pattern.heights), threads.count_for(_ENTRY * values.size))
     return y
 
@@ -62,7 +62,7 @@ def times(pattern: Pattern, values: np.ndarray, x: np.ndarray) -> np.ndarray:
 def transposed_times(pattern: Pattern, values: np.ndarray, y: np.ndarray) -> np.ndarray:
     """J' y."""
     table, x = rows_of(pattern), np.zeros((len(y), pattern.column_starts[-1]))
-    job = _Product(table.address, np.ascontiguousarray(values), x, np.ascontiguousarray(y), True)
+    job = _Product(table.address, *_checked(table, values, x, y), True)
     _multiply(job, len(values), threads.count_for(_ENTRY * values.size))
     return x
 
@@ -72,10 +72,20 @@ def point_curvature(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The determinant and trace of J'J's diagonal blocks, for the `points`, which are 2 or 3 wide."""
     sums = np.zeros((len(values), len(points), 6))
-    _add_squares(rows_of(pattern).address, np.ascontiguousarray(values), points, sums)
+    _add_squares(rows_of(pattern).address, contiguous(values), points, sums)
     xx, xy, yy, xz, yz, zz = np.moveaxis(sums, 2, 0)
     determinant = xx * (yy * zz - yz * yz) - xy * (xy * zz - yz * xz) + xz * (xy * yz - yy * xz)
     return np.where(pattern.widths == 2, xx * yy - xy * xy, determinant), xx + yy + zz
+
+
+def _checked(
+    table: Table, values: np.ndarray, x: np.ndarray, y: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Compiled code would read past the end of an array that is too short."""
+    rows = table.record
+    assert values.shape == (len(x), rows.value_starts[-1]) and x.shape[1] == rows.scalars
+    assert y.shape == (len(x), rows.row_starts[-1])
+    return contiguous(values), contiguous(x), contiguous(y)
 
 
 class _Product(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from . import products
 from .analysis import Analysis, Layout
 from .blas import LEFT, TRANSPOSED, dgeqrf, dormqr
-from .compiled import Integers, kernel, pointer
+from .compiled import Integers, kernel, one_blas_thread, pointer
 from .products import Rows, rows_of
 from .signals import STEP, interrupted, listening
 from .threads import read
@@ -23,6 +23,7 @@ _BLOCK, _APPLIED_ENTRIES = 128, 2**23
 _WORK_BY_COLUMN, _WORK = 64, 65 * 64
 
 
+@one_blas_thread()
 def factorize(
     analysis: Analysis,
     values: np.ndarray,

@@ -18,12 +18,15 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ..._numba_internals import cgutils
+from ..._numba_internals import cgutils, target_features
 from ...backends.cpu import system
-from .compiled import c_kernel
+from .compiled import c_kernel, inlined
+from .emitter import Code, emitted
 
-# About 0.1 ms, in flops. With less than this to do, a thread is not worth waking.
-WORK_FOR_A_THREAD = 4 * 10**6
+# About 0.3 ms, in flops. With less than this to do, a thread is not worth waking.
+WORK_FOR_A_THREAD = 8 * 10**6
+# Some tenths of a millisecond of `wait`.
+_SPINS = 8192
 # Where a NumPy array keeps the address of its data, as `PyArray_DATA` has it. To ask for that in
 # Python takes a microsecond an array, which is more than a small graph's arithmetic.
 _DATA = object.__basicsize__
@@ -42,6 +45,11 @@ def count_for(work: float) -> int:
     """How many threads to use for this many flops."""
     wanted = int(work // WORK_FOR_A_THREAD)
     return min(wanted, system.thread_count()) if wanted > 1 else 1
+
+
+def contiguous(floats: np.ndarray) -> np.ndarray:
+    """As a record's `Floats` must be."""
+    return np.ascontiguousarray(floats, np.float64)
 
 
 class Table:
@@ -122,16 +130,29 @@ def observe(context: Any, place: Any) -> tuple[Any, Any]:
     return place.dtype(place), emit
 
 
-@intrinsic
-def give_way(context: Any) -> tuple[Any, Any]:
-    """Offer this core to another thread, which may be the one that is waited for."""
+@inlined
+def wait(turn: int) -> int:
+    """Let a moment pass, for the `turn`th time, and say how long that may have been in flops.
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        prototype = ir.FunctionType(cgutils.int32_t, [])
-        builder.call(cgutils.get_or_insert_function(builder.module, prototype, _YIELD), [])
-        return context.get_dummy_value()
+    Now and then it offers the core to another thread, which may be the one that is waited for. To
+    do that each time would lose a whole time slice to any other program that is running.
+    """
+    if turn % _SPINS:
+        _pause(())
+        return 1000
+    _give_way(())
+    return 10**8
 
-    return types.void(), emit
+
+@emitted
+def _pause(code: Code) -> None:
+    if "+sse2" in target_features():
+        code.call("llvm.x86.sse2.pause", ir.VoidType())
+
+
+@emitted
+def _give_way(code: Code) -> None:
+    code.call(_YIELD, cgutils.int32_t)
 
 
 def _entries_of(record: Any) -> "array.array[int]":

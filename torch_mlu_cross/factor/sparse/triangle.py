@@ -9,7 +9,7 @@ from . import dense, signals, threads
 from .analysis import Analysis, Layout
 from .compiled import Floats, Integers, pointer
 from .signals import interrupted
-from .threads import Threaded, read
+from .threads import Threaded, contiguous, read
 
 # Substitution is bound by memory, and each pass takes as long for an entry as this many flops.
 _ENTRY = 20
@@ -35,7 +35,7 @@ class Triangle:
         analysis, (graphs, columns) = self.analysis, self.diagonal.shape
         assert right.shape == self.diagonal.shape
         solution, room = np.zeros(right.shape), np.empty((graphs, columns + analysis.tallest))
-        right, listener = np.ascontiguousarray(right, np.float64), np.array(signals.new_listener())
+        right, listener = contiguous(right), np.array(signals.new_listener())
         sizes = columns, room.shape[1], forward
         job = _Job(analysis.table.address, *sizes, self.panels, right, solution, room, listener)
         _substitute(job, graphs, threads.count_for(2 * _ENTRY * self.panels.size))
