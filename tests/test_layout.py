@@ -20,7 +20,7 @@ ROWS = [
     {"model"},
     {"pose"},
     {"manifolds"},
-    {"sparse"},
+    {"compiler", "sparse"},
     {"errors", "tensors"},
 ]
 DEPTH = {part: depth for depth, row in enumerate(ROWS) for part in row}
@@ -66,6 +66,7 @@ def test_each_row_of_factor_imports_only_those_below_it():
         ("problem", "torch_mlu_cross.factor.factors"),
         ("solver", "torch_mlu_cross.factor.pose"),
         ("sparse", "torch"),
+        *(("compiler", f"torch_mlu_cross.factor.{part}") for part in ("sparse", "errors")),
     ],
 )
 def test_what_a_folder_must_not_know(folder, unknown):

@@ -83,9 +83,10 @@ def test_the_jacobians_of_exp_and_log_match_autograd():
     eye = torch.eye(3, dtype=F64)
     for phi in with_angles(3).phi[:-1]:
         pose = Pose(phi, [0, 0, 0])
-        left = torch.func.jacfwd(lambda x, pose=pose: (Pose(x, pose.t) + pose).phi)(0 * phi)
+        by_step = torch.func.jacfwd(lambda x, pose=pose: (pose + Pose(x, pose.t)).phi)(0 * phi)
         right = torch.func.jacfwd(lambda x, pose=pose: (Pose(x, pose.t) - pose).phi)(phi)
-        torch.testing.assert_close(so3.left_jacobian_inverse(phi, eye), left, atol=1e-11, rtol=0)
+        change = so3.perturbed(phi[:, None], eye) - phi[:, None]
+        torch.testing.assert_close(change, by_step, atol=1e-11, rtol=0)
         torch.testing.assert_close(so3.right_jacobian(phi, eye), right, atol=1e-11, rtol=0)
 
 

@@ -210,6 +210,18 @@ class Graph:
             problem, state = contents.problem(form), contents.state(given, form)
             return LinearSystem(problem, problem.evaluate(state, jacobian=True))
 
+    def uncompiled(self) -> dict[Factors, str]:
+        """The factors that a solve would now evaluate in torch, each with the reason.
+
+        All others run as machine code. The keys are the handles that `add` returned.
+        """
+        contents = self._contents
+        with torch.no_grad():
+            problem = contents.problem(contents.working_format(None))
+            reasons = zip(problem.batches, problem.why_not_compiled(), strict=True)
+        found = {n: why for batch, why in reasons if why for n in batch.origin[0].tolist()}
+        return {contents.store.handles[number]: found[number] for number in sorted(found)}
+
     def optimize(
         self,
         start: Values | None = None,

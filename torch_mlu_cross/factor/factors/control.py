@@ -6,11 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import GraphError
-from ..manifolds import so3
 from ..manifolds.vectors import Vectors
 from ..model import noise
 from ..model.factors import Factors
-from ..model.model import Model, blocks, times
+from ..model.model import Model, times
 from ..model.variables import VariablesLike, space_of
 from .custom import CustomResidual, custom_factors
 from .geometry import prior_model
@@ -80,9 +79,4 @@ def _linear(x: Tensor, u: Tensor, after: Tensor, a: Tensor, b: Tensor, offset: T
     return after - times(a, x) - times(b, u) - offset
 
 
-def _linearize(*arguments: Tensor) -> tuple[Tensor, Tensor]:
-    x, _, _, a, b, _ = arguments
-    return _linear(*arguments), blocks([[-a, -b, so3.identity_like(x)]], x)
-
-
-_LINEAR = Model("linear_dynamics", _linear, _linearize)
+_LINEAR = Model("linear_dynamics", _linear)

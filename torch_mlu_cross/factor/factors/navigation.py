@@ -178,11 +178,5 @@ def _gps(pose: Tensor, position: Tensor, arm: Tensor) -> Tensor:
     return poses.to_world(pose, arm) - position
 
 
-def _linearize_gps(pose: Tensor, position: Tensor, arm: Tensor) -> tuple[Tensor, Tensor]:
-    so, _, phi = poses.split(pose)
-    rotation = so.matrix(so.exp(phi))
-    return _gps(pose, position, arm), blocks([[rotation, -so.times_hat(rotation, arm)]], pose)
-
-
-GPS = Model("gps", _gps, _linearize_gps)
+GPS = Model("gps", _gps)
 _IMU = Model("imu", _imu)

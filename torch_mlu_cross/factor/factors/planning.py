@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..errors import GraphError
-from ..manifolds import so3
 from ..manifolds.vectors import Vectors
 from ..model.factors import Factors
 from ..model.model import Model, blocks
@@ -104,8 +103,7 @@ def reach(state: VariablesLike, arm: Arm, target: Any) -> Factors:
     if not isinstance(arm, Arm) or size != len(arm.axes):
         raise GraphError(f"reach: this state needs an Arm of {size} joints")
     dim = 2 if as_float_tensor(target, "target").shape[-1:] == (2,) else 3
-    tip = _Reach(arm)
-    model = Model("reach", tip, tip.linearize, opaque=True)
+    model = Model("reach", _Reach(arm), opaque=True)
     return Factors(model, [state], dim, {"target": (target, (dim,))})
 
 
@@ -197,15 +195,6 @@ class _Sweep:
         return points[: self.grid.dim], None if swing is None else swing[: self.grid.dim]
 
 
-def _linearize_smoothness(
-    state: Tensor, next_state: Tensor, dt: Tensor, density: Tensor
-) -> tuple[Tensor, Tensor]:
-    eye = so3.identity_like(state[: len(state) // 2])
-    slip, jolt = (12 / (density * dt**3)).sqrt() * eye, (density * dt).rsqrt() * eye
-    rows = [[-slip, -0.5 * dt * slip, slip, -0.5 * dt * slip], [len(eye), -jolt, len(eye), jolt]]
-    return _smoothness(state, next_state, dt, density), blocks(rows, state)  # type: ignore[arg-type]
-
-
 def _smoothness(state: Tensor, next_state: Tensor, dt: Tensor, density: Tensor) -> Tensor:
     # Measured against the mean velocity, the two errors are independent.
     (position, velocity), (next_position, next_velocity) = state.chunk(2), next_state.chunk(2)
@@ -255,13 +244,8 @@ class _Reach:
     def __call__(self, state: Tensor, target: Tensor) -> Tensor:
         return frames(self.arm, state[: len(self.arm.axes)])[0][: len(target), -1] - target
 
-    def linearize(self, state: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        joints = len(self.arm.axes)
-        by_angles = self.arm.jacobian(state[:joints].movedim(0, -1)).movedim((-2, -1), (0, 1))
-        return self(state, target), blocks([[by_angles[: len(target)], joints]], state)
 
-
-_SMOOTHNESS = Model("smoothness", _smoothness, _linearize_smoothness)
+_SMOOTHNESS = Model("smoothness", _smoothness)
 _JOINT_LIMITS = _limit("joint_limits", _beyond_bounds)
 _RATE_LIMITS = _limit("speed_limit", _beyond_rates)
 _SPEED_LIMIT = _limit("speed_limit", _beyond_speed)

@@ -11,7 +11,7 @@ from ..manifolds import directions, poses, so2, so3
 from ..manifolds.protocol import Motion
 from ..manifolds.vectors import Vectors
 from ..model.factors import Factors
-from ..model.model import Model, Symmetry, blocks
+from ..model.model import Model, Symmetry
 from ..model.variables import VariablesLike, space_of
 from ..pose import Poses
 
@@ -100,40 +100,14 @@ def _position_size(variables: VariablesLike, what: str) -> int:
     return space.dim if isinstance(space, Poses) else space.size
 
 
-def chain_to_pose_and_point(pose: Tensor, local: Tensor, by_local: Tensor) -> list[Tensor]:
-    """Turn derivatives by a point in the pose's frame into those by the pose's and point's steps."""
-    so, _, phi = poses.split(pose)
-    by_point = so.rotate(so.exp(phi[:, None]), by_local.transpose(0, 1)).transpose(0, 1)
-    return [-by_local, so.times_hat(by_local, local), by_point]
-
-
 def _landmark(pose: Tensor, point: Tensor, measured: Tensor, *sensor: Tensor) -> Tensor:
     local = poses.to_local(pose, point)
     return (poses.to_local(sensor[0], local) if sensor else local) - measured
 
 
-def _linearize_landmark(
-    pose: Tensor, point: Tensor, measured: Tensor, *sensor: Tensor
-) -> tuple[Tensor, Tensor]:
-    seen = local = poses.to_local(pose, point)
-    by_local = so3.identity_like(local)
-    if sensor:
-        so, _, phi = poses.split(sensor[0])
-        seen, by_local = poses.to_local(sensor[0], local), so.matrix(so.exp(-phi))
-    return seen - measured, blocks([chain_to_pose_and_point(pose, local, by_local)], local)
-
-
 def _bearing_range(pose: Tensor, point: Tensor, bearing: Tensor, distance: Tensor) -> Tensor:
     x, y = poses.to_local(pose, point)
     return torch.stack([so2.log(y.atan2(x) - bearing), x.hypot(y) - distance])
-
-
-def _linearize_bearing_range(pose: Tensor, point: Tensor, *data: Tensor) -> tuple[Tensor, Tensor]:
-    x, y = local = poses.to_local(pose, point)
-    length = x.hypot(y)
-    by_local = torch.stack([torch.stack([-y, x]) / length**2, local / length])
-    jacobian = blocks([chain_to_pose_and_point(pose, local, by_local)], local)
-    return _bearing_range(pose, point, *data), jacobian
 
 
 def _bearing_range_3d(pose: Tensor, point: Tensor, bearing: Tensor, distance: Tensor) -> Tensor:
@@ -150,9 +124,9 @@ def _bearing(pose: Tensor, target: Tensor, bearing: Tensor) -> Tensor:
 
 
 _RIGID = Symmetry(Motion.RIGID, (0, 1))
-LANDMARK = Model("landmark_position", _landmark, _linearize_landmark, _RIGID)
-BEARING_RANGE = Model("bearing_range", _bearing_range, _linearize_bearing_range, _RIGID)
-_BEARING_RANGE_3D = Model("bearing_range", _bearing_range_3d, None, _RIGID)
-BEARING = Model("bearing_only", _bearing, None, Symmetry(Motion.SIMILARITY, (0, 1)))
+LANDMARK = Model("landmark_position", _landmark, symmetry=_RIGID)
+BEARING_RANGE = Model("bearing_range", _bearing_range, symmetry=_RIGID)
+_BEARING_RANGE_3D = Model("bearing_range", _bearing_range_3d, symmetry=_RIGID)
+BEARING = Model("bearing_only", _bearing, symmetry=Symmetry(Motion.SIMILARITY, (0, 1)))
 # One factor of these is enough to place its landmark.
 SIGHTINGS = (LANDMARK, BEARING_RANGE, _BEARING_RANGE_3D)

@@ -24,6 +24,7 @@ class LieGroup(Space):
     """
 
     dim: int
+    is_chart = True
 
     @property
     @abc.abstractmethod
@@ -45,6 +46,9 @@ class LieGroup(Space):
     @abc.abstractmethod
     def act(self, x: Tensor, points: Tensor) -> Tensor:
         """Take (dim, ...) points from the frame `x` to the world."""
+
+    @abc.abstractmethod
+    def perturbed(self, x: Tensor, step: Tensor) -> Tensor: ...
 
     def identity(self) -> Tensor:
         return torch.zeros(self.size, dtype=torch.float64)

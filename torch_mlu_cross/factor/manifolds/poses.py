@@ -38,11 +38,8 @@ class RigidMotions(LieGroup):
     def moved(self, x: Tensor, pose: Tensor, scale: float) -> Tensor:
         return plus(pose, torch.cat([scale * x[: self.dim], x[self.dim :]]))
 
-    def step_jacobian(self, x: Tensor, jacobian: Tensor) -> Tensor:
-        so, _, phi = split(x)
-        _, by_t, by_phi = split(jacobian.transpose(0, 1))
-        by_t = so.rotate(so.exp(-phi[:, None]), by_t)
-        return torch.cat([by_t, so.left_jacobian_inverse(phi, by_phi)]).transpose(0, 1)
+    def perturbed(self, x: Tensor, step: Tensor) -> Tensor:
+        return perturbed(x, step)
 
     def magnitudes(self, x: Tensor) -> Tensor:
         # A step is in the pose's frame, so each of its entries meets the largest coordinate.
@@ -63,6 +60,12 @@ def plus(a: Tensor, b: Tensor) -> Tensor:
     (so, ta, phi_a), (_, tb, phi_b) = split(a), split(b)
     ra = so.exp(phi_a)
     return torch.cat([ta + so.rotate(ra, tb), so.log(so.compose(ra, so.exp(phi_b)))])
+
+
+def perturbed(pose: Tensor, step: Tensor) -> Tensor:
+    """`plus` to first order in the step."""
+    (so, _, phi), (_, t_step, phi_step) = split(pose), split(step)
+    return torch.cat([to_world(pose, t_step), so.perturbed(phi, phi_step)])
 
 
 def minus(a: Tensor, b: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ import abc
 import enum
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..errors import GraphError
@@ -64,11 +63,14 @@ class Space(Manifold):
         anchors: the motions of the world that holding one such variable rules out. A space that
             has any is a frame. If they include translation, a point starts with its position.
         is_position: a point of it that moves with the world is a position there, and no more.
+        is_chart: its stored numbers are free, and `perturbed` adds to them `retract`'s first-order
+            term. That is cheaper, and a zero step leaves even a rotation past a half turn as it is.
     """
 
     noun: str
     anchors = Motion.NONE
     is_position = False
+    is_chart = False
 
     @property
     def world_dim(self) -> int | None:
@@ -100,10 +102,9 @@ class Space(Manifold):
         """Points as a user gets them, with the components last."""
         return x.movedim(0, -1)
 
-    def step_jacobian(self, x: Tensor, jacobian: Tensor) -> Tensor:
-        """Turn (m, size, ...) derivatives by the stored numbers into derivatives by a step."""
-        pull = torch.func.vjp(lambda step: self.retract(x, step), self.zero_step(x))[1]
-        return torch.vmap(pull)(jacobian)[0]
+    def perturbed(self, x: Tensor, step: Tensor) -> Tensor:
+        """`retract`, as far as derivatives at a zero step need it. See `is_chart`."""
+        return self.retract(x, step)
 
     def magnitudes(self, x: Tensor) -> Tensor:
         """For each entry of a step, the size that times epsilon is lost in storing `x`."""

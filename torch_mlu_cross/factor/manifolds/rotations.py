@@ -78,6 +78,9 @@ class Rotations(LieGroup):
         so = self.so
         return so.log(so.compose(so.exp(x), so.exp(step)))
 
+    def perturbed(self, x: Tensor, step: Tensor) -> Tensor:
+        return self.so.perturbed(x, step)
+
     def local(self, x: Tensor, y: Tensor) -> Tensor:
         return self.retract(-x, y)
 

@@ -63,6 +63,10 @@ class Similarities(LieGroup):
         scaled = torch.cat([x[6:].exp() * step[:3], step[3:6]])
         return torch.cat([poses.plus(x[:6], scaled), x[6:] + step[6:]])
 
+    def perturbed(self, x: Tensor, step: Tensor) -> Tensor:
+        scaled = torch.cat([x[6:].exp() * step[:3], step[3:6]])
+        return torch.cat([poses.perturbed(x[:6], scaled), x[6:] + step[6:]])
+
     def local(self, x: Tensor, y: Tensor) -> Tensor:
         """<Log(Rx' Ry), Rx' (ty - tx) / sx, sy / sx>."""
         rigid = poses.minus(y[:6], x[:6])

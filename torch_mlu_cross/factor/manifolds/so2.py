@@ -37,9 +37,5 @@ def from_matrix(r: Tensor) -> Tensor:
     return (r[1, 0] - r[0, 1]).atan2(r[0, 0] + r[1, 1])[None]
 
 
-def left_jacobian_inverse(phi: Tensor, columns: Tensor) -> Tensor:
-    return columns
-
-
-def times_hat(rows: Tensor, x: Tensor) -> Tensor:
-    return (rows[:, 0] * x[1] - rows[:, 1] * x[0])[:, None]
+def perturbed(phi: Tensor, step: Tensor) -> Tensor:
+    return phi + step

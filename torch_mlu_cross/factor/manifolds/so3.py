@@ -76,17 +76,19 @@ def from_matrix(r: Tensor) -> Rotor:
     return Rotor(q[:1], q[1:])
 
 
-def left_jacobian_inverse(phi: Tensor, columns: Tensor) -> Tensor:
-    """d Log(Exp(x) Exp(phi)) / dx at zero, times the matrix `columns`. Negate phi for the right."""
+def perturbed(phi: Tensor, step: Tensor) -> Tensor:
+    """Log(Exp(phi) Exp(step)) to first order: phi, plus the inverse right Jacobian times the step."""
     small, square, angle = _split_at_zero(dot(phi, phi))
+    # The cotangent is from the sine and cosine that `exp` takes, which compiled code then shares.
+    half = 0.5 * angle
     curve = _either(
         small,
         square,
         (1 / 12, 1 / 720, 1 / 30240),
-        lambda: (1 / angle - 0.5 / (0.5 * angle).tan()) / angle,
+        lambda: (1 / angle - 0.5 * half.cos() / half.sin()) / angle,
     )
-    once = cross(phi[:, None], columns)
-    return columns.add(once, alpha=-0.5) + cross((curve * phi)[:, None], once)
+    once = cross(phi, step)
+    return phi + (step.add(once, alpha=0.5) + curve * cross(phi, once))
 
 
 def right_jacobian(phi: Tensor, columns: Tensor) -> Tensor:

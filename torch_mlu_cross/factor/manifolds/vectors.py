@@ -13,7 +13,7 @@ from .protocol import Space
 class Vectors(Space):
     size: int
     noun = "vector"
-    is_position = True
+    is_position = is_chart = True
 
     @property
     def tangent_size(self) -> int:  # type: ignore[override]
@@ -37,9 +37,6 @@ class Vectors(Space):
 
     def moved(self, x: Tensor, pose: Tensor, scale: float) -> Tensor:
         return poses.to_world(pose, scale * x)
-
-    def step_jacobian(self, x: Tensor, jacobian: Tensor) -> Tensor:
-        return jacobian
 
     def magnitudes(self, x: Tensor) -> Tensor:
         return x.abs()

@@ -99,6 +99,23 @@ class FactorBatch:
         cost = 0.5 * (square if self.loss is None else losses.rho(self.loss, square))
         return cost if self.weights is None else cost * self.weights
 
+    def evaluate(self, arguments: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Whitened residuals and costs, at the very points at which `linearize` takes them."""
+        pairs = zip(self.spaces, arguments, strict=True)
+        points = [
+            x if space.is_chart else space.perturbed(x, space.zero_step(x)) for space, x in pairs
+        ]
+        residuals = self.residuals(points)
+        return residuals, self.costs(residuals)
+
+    def perturbed(self, arguments: Sequence[Tensor], steps: Tensor) -> list[Tensor]:
+        """The arguments after (widths summed, graphs, factors) steps."""
+        triples = zip(self.spaces, arguments, steps.split(self.widths), strict=True)
+        return [space.perturbed(x, step) for space, x, step in triples]
+
+    def zero_steps(self, arguments: Sequence[Tensor]) -> Tensor:
+        return arguments[0].new_zeros(sum(self.widths), *arguments[0].shape[1:])
+
     def linearize(self, arguments: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Residuals, Jacobians and costs. The first two are scaled to give the cost's gradient."""
         if self.model.linearize is None:
@@ -120,12 +137,11 @@ class FactorBatch:
     def linearize_by_autograd(self, arguments: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """What `Model.linearize` gives. Factors are independent, so one pull serves a row of all."""
         residuals, pull = torch.func.vjp(
-            lambda *x: self.model.residual(*self._inputs(x)), *arguments
+            lambda steps: self.model.residual(*self._inputs(self.perturbed(arguments, steps))),
+            self.zero_steps(arguments),
         )[:2]
         rows = torch.eye(self.size, dtype=residuals.dtype, device=residuals.device)
-        parts = torch.vmap(pull)(rows[..., None, None].expand(-1, *residuals.shape))
-        pieces = zip(self.spaces, arguments, parts, strict=True)
-        return residuals, torch.cat([space.step_jacobian(x, d) for space, x, d in pieces], 1)
+        return residuals, torch.vmap(pull)(rows[..., None, None].expand(-1, *residuals.shape))[0]
 
     def _inputs(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """The arguments and data. A muted factor gets a live one's, as 0 times a NaN slope is NaN."""

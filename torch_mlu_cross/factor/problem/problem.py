@@ -6,11 +6,9 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ..manifolds.protocol import Motion
 from ..model.feed import Format
@@ -18,6 +16,8 @@ from ..model.table import State
 from ..sparse import products
 from ..sparse.analysis import Analysis
 from .batch import FactorBatch
+from .compiled_batch import refusal
+from .evaluators import CompiledEvaluator, TorchEvaluator
 from .parts import Parts
 from .prepared import describe
 from .structure import Structure
@@ -129,30 +129,37 @@ class Problem:
         return replace(self, batches=batches, structure=structure)
 
     def evaluate(self, state: State, jacobian: bool) -> Evaluation:
-        """Linearise, or only find the residuals, on the graph's device, and copy to the host once."""
-        graphs = self.form.graphs
+        """Linearise, or only find the costs and residuals."""
         with self.stopwatch("linearisation"):
-            counts = [len(batch) for batch in self.batches]
-            rows = [len(batch) * batch.size for batch in self.batches]
-            entries = [len(b) * b.size * sum(b.widths) * jacobian for b in self.batches]
-            lengths = (counts, rows, entries)
-            sizes = [graphs * sum(each) for each in lengths]
-            whole = torch.empty(sum(sizes), dtype=self.form.dtype, device=self.form.device)
-            targets = (
-                part.view(graphs, sum(each)).split(each, 1)
-                for part, each in zip(whole.split(sizes), lengths, strict=True)
-            )
-            for batch, *own in zip(self.batches, *targets, strict=True):
-                _evaluate_into(batch, state, jacobian, *own)
-            costs, residuals, blocks = (
-                part.numpy().reshape(graphs, -1) for part in whole.cpu().double().split(sizes)
-            )
-        # Copies, so that keeping these does not keep the Jacobian.
-        return Evaluation(state, costs.copy(), residuals.copy(), blocks if jacobian else None)
+            costs, residuals, *blocks = self.evaluator.evaluate(state, jacobian)
+        return Evaluation(state, costs, residuals, blocks[0] if jacobian else None)
 
     def move(self, state: State, step: np.ndarray) -> State:
+        """The state after a step, which is (graphs, scalar columns)."""
         with self.stopwatch("linearisation"):
-            return self.structure.columns.move(state, step, self.form)
+            return self.evaluator.move(state, step)
+
+    def why_not_compiled(self) -> list[str | None]:
+        """For each batch, or None if it is."""
+        if reason := refusal(self.form.device):
+            return [reason] * len(self.batches)
+        self._compiled.launches(jacobian=True)
+        return [own if isinstance(own, str) else None for own in self._compiled.compiled]
+
+    @property
+    def evaluator(self) -> TorchEvaluator:
+        """The one to use at this moment."""
+        if refusal(self.form.device):
+            return TorchEvaluator(self.form, self.batches, self.structure.columns)
+        return self._compiled
+
+    @functools.cached_property
+    def _compiled(self) -> CompiledEvaluator:
+        # It reads what users' functions have captured, so a problem must not outlast its solve.
+        return CompiledEvaluator(self.form, self.batches, self.structure.columns)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
 
     def times(self, evaluation: Evaluation, x: np.ndarray) -> np.ndarray:
         """J x."""
@@ -175,27 +182,3 @@ class Problem:
                 return describe(batch, factor, self.structure.columns.rosters)
             factor -= len(batch)
         raise IndexError(factor)
-
-
-def _evaluate_into(
-    batch: FactorBatch, state: State, jacobian: bool, costs: Tensor, rows: Tensor, entries: Tensor
-) -> None:
-    arguments = batch.gather(state)
-    if jacobian:
-        residuals, blocks, own_costs = batch.linearize(arguments)
-        store_blocks(blocks, batch.widths, entries.view(len(entries), len(batch), -1))
-    else:
-        residuals = batch.residuals(arguments)
-        own_costs = batch.costs(residuals)
-    rows.view(len(rows), len(batch), -1).copy_(residuals.permute(1, 2, 0))
-    if batch.hard:
-        costs.zero_()
-    else:
-        costs.copy_(own_costs)
-
-
-def store_blocks(matrices: Tensor, widths: list[int], rows: Tensor) -> None:
-    """Lay (m, columns, graphs, factors) out as each factor's blocks, end to end."""
-    targets = rows.split([len(matrices) * width for width in widths], 2)
-    for target, block in zip(targets, matrices.split(widths, 1), strict=True):
-        target.unflatten(2, (len(matrices), -1)).copy_(block.permute(2, 3, 0, 1))

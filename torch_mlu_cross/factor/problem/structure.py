@@ -88,12 +88,14 @@ class Columns:
         return vectors
 
     def move(self, state: State, step: np.ndarray, form: Format) -> State:
-        """The state after a step. A variable whose step is zero keeps its exact bits."""
+        """The state after a step."""
         steps = self.split(torch.from_numpy(step).to(form.dtype).to(form.device))
-        return {
-            space: torch.where(steps[space].any(0), space.retract(values, steps[space]), values)
-            for space, values in state.items()
-        }
+        return {space: moved(space, values, steps[space]) for space, values in state.items()}
+
+
+def moved(space: Space, values: Tensor, steps: Tensor) -> Tensor:
+    """A variable whose step is zero keeps its exact bits."""
+    return torch.where(steps.any(0), space.retract(values, steps), values)
 
 
 class Structure:

@@ -3,13 +3,17 @@
 The two are kept apart because J'J, once formed, has lost half the digits that J has.
 """
 
+import contextlib
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..compiler.expressions import NotCompilable
 from ..model import losses
 from ..model.table import State
 from ..problem.batch import FactorBatch
+from ..problem.compiled_batch import compiled
 from ..problem.problem import Problem
 
 
@@ -35,17 +39,15 @@ def split_multipliers(problem: Problem, rows: np.ndarray | None) -> list[Tensor 
 def of_batch(batch: FactorBatch, state: State, multiplier: Tensor | None) -> Tensor:
     """Of each factor's term, less J'J, by its variables' steps: (widths, widths, graphs, factors).
 
-    Where a point's stored numbers are a chart it is taken by those, which is cheaper, and carried
-    over to steps. That leaves out a term in the gradient, which sums to zero over the factors. On
-    a sphere, say, only the gradient's tangent part does, so there it is taken through `retract`.
+    In a chart `perturbed` is linear in the step. That leaves out a term in the gradient, which sums
+    to zero over the factors. On a sphere, say, only its tangent part does, and the term is kept.
     """
-    points, widths = list(zip(batch.spaces, batch.gather(state), strict=True)), batch.widths
-    is_chart = [space.size == space.tangent_size for space in batch.spaces]
+    with contextlib.suppress(NotCompilable):
+        return compiled(batch, state).hessians(state, multiplier)
+    arguments = batch.gather(state)
 
-    def term(inputs: Tensor) -> Tensor:
-        pieces = zip(points, inputs.split(widths), is_chart, strict=True)
-        arguments = [own if chart else s.retract(x, own) for (s, x), own, chart in pieces]
-        residuals = batch.residuals(arguments)
+    def term(steps: Tensor) -> Tensor:
+        residuals = batch.residuals(batch.perturbed(arguments, steps))
         if multiplier is not None:
             return (multiplier * residuals).sum()
         if batch.loss is None:
@@ -53,14 +55,7 @@ def of_batch(batch: FactorBatch, state: State, multiplier: Tensor | None) -> Ten
         outer = 0.5 * row_weights(batch, residuals) * (residuals - residuals.detach()).square()
         return batch.costs(residuals).sum() - outer.sum()
 
-    inputs = torch.cat(
-        [x if c else s.zero_step(x) for (s, x), c in zip(points, is_chart, strict=True)]
-    )
-    pull = torch.func.vjp(torch.func.grad(term), inputs)[1]
-    rows = torch.eye(len(inputs), dtype=inputs.dtype, device=inputs.device)
-    hessians = torch.vmap(pull)(rows[..., None, None].expand(-1, *inputs.shape))[0]
-    for _ in range(2):
-        pieces = zip(points, hessians.split(widths, 1), is_chart, strict=True)
-        by_steps = [s.step_jacobian(x, own) if chart else own for (s, x), own, chart in pieces]
-        hessians = torch.cat(by_steps, 1).transpose(0, 1)
-    return hessians
+    steps = batch.zero_steps(arguments)
+    pull = torch.func.vjp(torch.func.grad(term), steps)[1]
+    rows = torch.eye(len(steps), dtype=steps.dtype, device=steps.device)
+    return torch.vmap(pull)(rows[..., None, None].expand(-1, *steps.shape))[0]

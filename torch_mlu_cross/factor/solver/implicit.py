@@ -2,21 +2,27 @@
 
 At a solution the Lagrangian's gradient and the constraints are zero, whatever the data. If a change
 in the data makes them F instead, the solution moves by minus the inverse of the KKT matrix times F.
-So F is computed once with autograd recording, and only that linear solve is differentiated by hand.
+So that linear solve is differentiated by hand, and F by compiled code or, for the batches that have
+none, by computing it once with autograd recording.
 
 The gradient is J'f, for the forces f on the rows. It is recorded as J' with f held constant, and f.
 Autograd would otherwise find f's share as J times the adjoint step, which on a loosely held graph
 is a small difference of huge numbers.
 """
 
+import contextlib
+import itertools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..compiler.expressions import NotCompilable
 from ..errors import GraphError
 from ..model.table import State
+from ..problem.batch import FactorBatch
+from ..problem.compiled_batch import compiled
 from ..problem.problem import Problem
 from ..sparse.compiled import one_blas_thread
 from .descent import Outcome
@@ -26,15 +32,19 @@ from .sensitivity import Sensitivity
 
 def is_wanted(problem: Problem, given: State) -> bool:
     """Whether the solution depends on any tensor that requires a gradient."""
-    for batch in problem.batches:
-        tensors = (*batch.data, batch.whitener)
-        if batch.is_opaque:
-            # Only a call shows what its closures hold.
-            few = batch.select(np.arange(len(batch)) == 0)
-            tensors = (few.costs(few.residuals([x.detach() for x in few.gather(given)])),)
-        if any(x is not None and x.requires_grad for x in tensors):
-            return True
-    return any(values.requires_grad for values in given.values())
+    tensors = (x for batch in problem.batches for x in _sources(batch, given))
+    return any(x.requires_grad for x in itertools.chain(given.values(), tensors))
+
+
+def _sources(batch: FactorBatch, state: State) -> list[Tensor]:
+    """Tensors that require a gradient if anything does that the batch reads, beside the state."""
+    if not batch.is_opaque:
+        return [x for x in (*batch.data, batch.whitener) if x is not None]
+    with contextlib.suppress(NotCompilable):
+        return compiled(batch, state).constants
+    # Only a call shows what its closures hold.
+    few = batch.select(np.arange(len(batch)) == 0)
+    return [few.costs(few.residuals([x.detach() for x in few.gather(state)]))]
 
 
 def attach(problem: Problem, outcome: Outcome, given: State, fixed: np.ndarray) -> State:
@@ -42,40 +52,73 @@ def attach(problem: Problem, outcome: Outcome, given: State, fixed: np.ndarray) 
 
     `fixed` marks the scalar columns that the user has fixed in variables that are otherwise free.
     """
-    columns, form = problem.structure.columns, problem.form
+    columns = problem.structure.columns
+    state = _with_inputs(problem, outcome.state, given, fixed)
+    multipliers = split_multipliers(problem, outcome.multipliers)
+    gradient, rows = _conditions(problem, state, multipliers)
+    sensitivity = Sensitivity(problem, outcome, multipliers)
+    shift = columns.split(_Solve.apply(gradient, rows, sensitivity))
+    shifted = {space: space.perturbed(values, shift[space]) for space, values in state.items()}
+    return {space: outcome.state[space] + (x - x.detach()) for space, x in shifted.items()}
+
+
+def _with_inputs(problem: Problem, solved: State, given: State, fixed: np.ndarray) -> State:
+    """What was not solved for is an input, like the data."""
+    if not any(values.requires_grad for values in given.values()):
+        return solved
     still, entries = (
-        columns.split(torch.from_numpy(mask).to(form.device)) for mask in (problem.still, fixed)
+        problem.structure.columns.split(torch.from_numpy(mask).to(problem.form.device))
+        for mask in (problem.still, fixed)
     )
-    # What was not solved for is an input, like the data.
     state = {}
-    for space, solved in outcome.state.items():
+    for space, values in solved.items():
         stays = still[space].all(0)
         if space.size == space.tangent_size:
             stays = stays | entries[space]
-        state[space] = torch.where(stays, given[space], solved)
+        state[space] = torch.where(stays, given[space], values)
+    return state
 
-    multipliers = split_multipliers(problem, outcome.multipliers)
-    steps = torch.zeros(fixed.shape, dtype=form.dtype, device=form.device, requires_grad=True)
-    moved = {s: s.retract(state[s], step) for s, step in columns.split(steps).items()}
-    work, rows = steps.sum() * 0, [steps[:, :0].detach()]
-    for batch, multiplier in zip(problem.batches, multipliers, strict=True):
-        residuals = batch.residuals(batch.gather(moved))
-        force, own = multiplier, residuals
-        if force is None:
-            (force,) = torch.autograd.grad(
-                batch.costs(residuals).sum(), residuals, create_graph=True
-            )
-            # As the solver's J has it, whose rows are multiplied by the root of their weight.
-            weights = row_weights(batch, residuals)
-            own = force * weights.masked_fill(weights == 0, 1.0).rsqrt()
-        work = work + (force.detach() * residuals).sum()
-        rows.append(own.permute(1, 2, 0).flatten(1))
-    (gradient,) = torch.autograd.grad(work, steps, create_graph=True)
 
-    sensitivity = Sensitivity(problem, outcome, multipliers)
-    shift = columns.split(_Solve.apply(gradient, torch.cat(rows, 1), sensitivity))
-    shifted = {space: space.retract(values, shift[space]) for space, values in state.items()}
-    return {space: outcome.state[space] + (x - x.detach()) for space, x in shifted.items()}
+def _conditions(
+    problem: Problem, state: State, multipliers: list[Tensor | None]
+) -> tuple[Tensor, Tensor]:
+    """F in two parts: J' times constant forces, and each row's force or violation.
+
+    Only their derivatives are used.
+    """
+    columns, form = problem.structure.columns, problem.form
+    shape = (form.graphs, int(columns.starts[-1]))
+    steps = torch.zeros(shape, dtype=form.dtype, device=form.device, requires_grad=True)
+    gradient, rows = steps.detach(), [steps[:, :0].detach()]
+    moved: State = {}
+    works = []
+    for (batch, own), multiplier in zip(problem.with_columns(), multipliers, strict=True):
+        try:
+            starts = columns.starts[own.T]
+            share, forces = compiled(batch, state).conditions(state, multiplier, starts, shape[1])
+            gradient = gradient + share
+        except NotCompilable:
+            moved = moved or {s: s.perturbed(state[s], x) for s, x in columns.split(steps).items()}
+            work, forces = _work_and_forces(batch, moved, multiplier)
+            works.append(work)
+        rows.append(forces)
+    if works:
+        total = sum(works, steps.sum() * 0)
+        gradient = gradient + torch.autograd.grad(total, steps, create_graph=True)[0]
+    return gradient, torch.cat(rows, 1)
+
+
+def _work_and_forces(
+    batch: FactorBatch, state: State, multiplier: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    residuals = batch.residuals(batch.gather(state))
+    force, own = multiplier, residuals
+    if force is None:
+        (force,) = torch.autograd.grad(batch.costs(residuals).sum(), residuals, create_graph=True)
+        # As the solver's J has it, whose rows are multiplied by the root of their weight.
+        weights = row_weights(batch, residuals)
+        own = force * weights.masked_fill(weights == 0, 1.0).rsqrt()
+    return (force.detach() * residuals).sum(), own.permute(1, 2, 0).flatten(1)
 
 
 class _Solve(torch.autograd.Function):

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from ..errors import GraphError
-from ..problem.problem import Evaluation, Problem, store_blocks
+from ..problem.evaluators import store_blocks
+from ..problem.problem import Evaluation, Problem
 from ..sparse import cholesky, products
 from ..sparse.triangle import Damping
 from . import augmented, hessians, linear, weak_points

@@ -1,0 +1,270 @@
+"""All that a function can reach from outside: through its closure, globals, attributes and helpers.
+
+The result is a key, which is equal only if a trace would be the same, and the tensors, of which
+the key has the layouts alone. It is taken before every use of a trace, so it has to be quick.
+"""
+
+import collections
+import enum
+import functools
+import sys
+import types
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from ..._reach import reach
+from ..._torch_internals import OP_TYPES
+
+# With more to look at, tracing again is as quick.
+_MOST_OBJECTS = 20_000
+# Packages whose functions depend on their arguments alone, but for those named below.
+_PURE = {
+    *("torch", "torch_mlu_cross", "numpy", "math", "cmath", "builtins", "operator", "_operator"),
+    *("functools", "_functools", "itertools", "collections", "contextlib", "copy", "dataclasses"),
+    *("abc", "enum", "typing", "types", "numbers", "warnings"),
+}
+_IMPURE_BUILT_INS = {"open", "input", "eval", "exec", "globals", "__import__", "id", "hash"}
+_IMPURE = {"random", "load", "loadtxt", "genfromtxt", "fromfile", "from_file", "memmap"}
+_IMPURE |= {"__globals__"}
+# The types of a named tuple's fields, and of NumPy's functions.
+_STATELESS = {"_tuplegetter", "_ArrayFunctionDispatcher"}
+# Code that names one of these can read attributes that it does not name.
+_READS_ANY = {
+    *("getattr", "hasattr", "vars", "dir", "__dict__", "__getattribute__", "format", "copy"),
+    *("attrgetter", "methodcaller", "asdict", "astuple", "replace", "deepcopy"),
+}
+_BY_VALUE = {type(None), bool, int, str, bytes, range, type(...), torch.dtype, torch.device}
+_BY_VALUE |= {torch.Size, torch.layout, torch.memory_format, np.ufunc}
+_BY_VALUE |= {types.MethodDescriptorType, types.WrapperDescriptorType}
+_BY_VALUE |= {types.MemberDescriptorType, types.GetSetDescriptorType}
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+# The constructors of objects that have no state beyond their attributes and items.
+_TRANSPARENT = {
+    kind.__new__
+    for kind in (object, *_CONTAINERS, types.SimpleNamespace, functools.partial, property)
+} | {staticmethod.__new__, classmethod.__new__}
+_HIDDEN = {
+    functools.partial: ("func", "args", "keywords"),
+    collections.defaultdict: ("default_factory",),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+
+
+class Captures(NamedTuple):
+    key: Hashable
+    tensors: list[Tensor]
+
+
+def captures(function: Callable[..., Any]) -> Captures | None:
+    """None if there is something whose state cannot be seen, such as a clock or a file."""
+    walk = _Walk()
+    try:
+        walk.add(function)
+        walk.finish()
+    except (_HiddenStateError, RecursionError):
+        return None
+    return Captures(tuple(walk.key), walk.tensors)
+
+
+class _HiddenStateError(Exception):
+    pass
+
+
+class _Kind(NamedTuple):
+    """What there is to know of the instances of a class.
+
+    Attributes:
+        own: the user's classes among its bases.
+        is_lazy: only the user's code reads its attributes, so those it never names do not count.
+    """
+
+    is_transparent: bool
+    slots: tuple[str, ...]
+    own: tuple[type, ...]
+    is_lazy: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind(cls: type) -> _Kind:
+    bases, slots = cls.__mro__, list[str]()
+    for base in bases:
+        members = vars(base).items()
+        if "__slots__" in vars(base):
+            slots += [name for name, x in members if type(x) is types.MemberDescriptorType]
+        slots += _HIDDEN.get(base, ())
+    own = tuple(base for base in bases if not _is_pure(base.__module__))
+    foreign = {base.__module__ for base in bases if base not in own}
+    makers = (base.__new__ for base in bases)
+    native = next(new for new in makers if not isinstance(new, types.FunctionType))
+    is_lazy = bool(own) and foreign <= {"builtins", "abc", "typing"}
+    return _Kind(native in _TRANSPARENT, tuple(slots), own, is_lazy)
+
+
+def _is_pure(module: Any) -> bool:
+    parts = module.split(".") if isinstance(module, str) else [""]
+    return parts[0] in _PURE and "random" not in parts
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.key: list[Any] = []
+        self.tensors: list[Tensor] = []
+        # What has been visited, with its number. The object is kept so that its id stays its own.
+        self._seen: dict[int, tuple[int, Any]] = {}
+        # The attributes that the user's code names, and the namespaces in which only those count.
+        self._names: set[str] = set()
+        self._reads_any = False
+        self._lazy: list[tuple[Mapping[str, Any], set[str], bool]] = []
+
+    def add(self, value: Any) -> None:
+        kind = type(value)
+        if kind in _BY_VALUE:
+            self.key += kind, value
+        elif kind in (float, complex, slice) or isinstance(value, np.generic | np.dtype):
+            self.key += kind, repr(value)
+        elif id(value) in self._seen:
+            self.key += "again", self._seen[id(value)][0]
+        else:
+            if len(self.key) > _MOST_OBJECTS:
+                raise _HiddenStateError
+            self._seen[id(value)] = len(self._seen), value
+            self.key.append(kind)
+            self._reference(value, kind)
+
+    def finish(self) -> None:
+        """Take the attributes that are named, whose code may name more."""
+        before = -1
+        while before != len(self.key):
+            before = len(self.key)
+            for number, (members, taken, is_library) in enumerate(self._lazy):
+                takes_all = self._reads_any and not is_library
+                wanted = members.keys() if takes_all else self._names & members.keys()
+                for name in sorted(wanted - taken):
+                    taken.add(name)
+                    if name in self._names or not name.startswith(("__", "_abc_")):
+                        self.key += number, name
+                        self.add(members[name])
+
+    def _reference(self, value: Any, kind: type) -> None:
+        if kind is types.FunctionType:
+            self._function(value)
+        elif isinstance(value, Tensor):
+            layout = value.stride() if value.layout == torch.strided else value.layout
+            self.key += value.shape, layout, value.dtype, value.device, value.requires_grad
+            self.tensors.append(value)
+            self._members(vars(value))
+        elif kind is np.ndarray and not value.dtype.hasobject:
+            content = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+            self.key += value.shape, value.dtype, xxhash.xxh3_128_digest(content)
+        elif isinstance(value, types.ModuleType):
+            self._module(value)
+        elif kind is types.MethodType:
+            self._items((value.__func__, value.__self__))
+        elif kind is types.BuiltinFunctionType:
+            self._built_in(value)
+        elif isinstance(value, type):
+            self.key.append(value)
+            self._class(value, is_called=True)
+        elif isinstance(value, enum.Enum):
+            self.add(value.value)
+            self._class(kind, is_called=False)
+        elif isinstance(value, OP_TYPES) or kind.__name__ in _STATELESS:
+            self.key.append(value)
+        else:
+            self._object(value, _kind(kind))
+
+    def _object(self, value: Any, kind: _Kind) -> None:
+        if not kind.is_transparent:
+            raise _HiddenStateError
+        if isinstance(value, _CONTAINERS):
+            self._items(value)
+            if isinstance(value, dict):
+                self._items(value.values())
+        if kind.slots:
+            self._items([getattr(value, name, None) for name in kind.slots])
+        if kind.own:
+            self._class(type(value), is_called=False)
+        members = getattr(value, "__dict__", None)
+        if members is not None and kind.is_lazy:
+            self._lazy.append((members, set(), False))
+        elif members:
+            self._members(members)
+
+    def _class(self, cls: type, is_called: bool) -> None:
+        kind = _kind(cls)
+        if kind.own and not kind.is_transparent and not issubclass(cls, enum.Enum):
+            raise _HiddenStateError
+        for base in kind.own:
+            # Python calls the special methods unnamed, and a library may call any of a subclass.
+            members = vars(base)
+            for name, member in members.items():
+                is_special = name.startswith("__")
+                if name in ("__init__", "__post_init__", "__new__") and not is_called:
+                    continue
+                if is_special and isinstance(member, types.FunctionType | staticmethod):
+                    if name not in ("__repr__", "__hash__", "__setattr__", "__delattr__"):
+                        self._members({name: member})
+                elif not (kind.is_lazy or is_special or name.startswith("_abc_")):
+                    self._members({name: member})
+            self._lazy.append((members, set(), False))
+
+    def _module(self, module: types.ModuleType) -> None:
+        self.key.append(module)
+        is_library = _is_pure(module.__name__)
+        if not is_library and "__getattr__" in vars(module):
+            raise _HiddenStateError
+        self._lazy.append((vars(module), set(), is_library))
+
+    def _built_in(self, function: Any) -> None:
+        owner = function.__self__
+        if owner is None or isinstance(owner, types.ModuleType | type):
+            module = function.__module__ or getattr(owner, "__module__", "torch")
+            if not _is_pure(module) or function.__name__ in _IMPURE | _IMPURE_BUILT_INS:
+                raise _HiddenStateError
+            self._reads_any |= function.__name__ in _READS_ANY
+            self.key.append(function)
+        else:
+            self._items((function.__name__, owner))
+
+    def _function(self, function: types.FunctionType) -> None:
+        code, outside = function.__code__, function.__globals__
+        self.key.append(code)
+        for cell in function.__closure__ or ():
+            try:
+                self.add(cell.cell_contents)
+            except ValueError:  # The variable has not been assigned yet.
+                self.key.append(None)
+        if _is_pure(outside.get("__name__")):
+            if function.__name__ in _IMPURE:
+                raise _HiddenStateError
+            return
+        self._items(function.__defaults__ or ())
+        self._members(function.__kwdefaults__ or {})
+        self._members(vars(function))
+        taken = reach(code)
+        if _IMPURE_BUILT_INS.intersection(taken.globals) or _IMPURE & taken.attributes:
+            raise _HiddenStateError
+        self._names |= taken.attributes
+        self._reads_any |= not _READS_ANY.isdisjoint(taken.names) or "__dict__" in taken.attributes
+        self._members({name: outside[name] for name in taken.globals if name in outside})
+        for name, level, _ in taken.imports:
+            if level or name not in sys.modules:
+                raise _HiddenStateError
+            self._items((sys.modules[name], sys.modules[name.partition(".")[0]]))
+
+    def _members(self, members: Mapping[str, Any]) -> None:
+        self.key.append(tuple(members))
+        for member in members.values():
+            self.add(member)
+
+    def _items(self, items: Iterable[Any]) -> None:
+        for item in items:
+            self.add(item)
+        self.key.append("end")

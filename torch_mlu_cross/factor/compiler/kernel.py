@@ -1,0 +1,100 @@
+"""Expressions as a loop over the items of some arrays, and its launch on torch's threads."""
+
+import array
+import ctypes
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ...backends.cpu import system
+from . import emit, machine
+from .emit import Array
+from .expressions import Scalar, settled
+
+# A thread is worth waking for about 50 microseconds of work.
+_OPERATIONS_PER_THREAD = 200_000
+
+
+class Strides(NamedTuple):
+    """In elements. `index` is the address of int64s, through which the column is looked up."""
+
+    row: int
+    column: int
+    entry: int = 1
+    index: int = 0  # type: ignore[assignment]
+
+
+# Of an array that every item reads whole.
+SHARED = Strides(0, 0)
+
+
+class Kernel:
+    """For each item, reads the first `arrays` and writes `outputs` to the rest.
+
+    Args:
+        known: inputs that are not read, with their values.
+    """
+
+    def __init__(
+        self,
+        arrays: Sequence[Array],
+        outputs: Sequence[Sequence[Scalar]],
+        known: Mapping[Scalar, Scalar],
+    ) -> None:
+        values = {
+            (number, entry): scalar
+            for number, output in enumerate(outputs, len(arrays) - len(outputs))
+            for entry, scalar in enumerate(output)
+        }
+        table = next(iter(values.values())).table
+        requirement = functools.reduce(operator.and_, table.requirements, table.of(1))
+        requirement, *scalars = settled([requirement, *values.values()], known)
+        source = emit.emit(arrays, dict(zip(values, scalars, strict=True)), requirement)
+        self.code = machine.compiled(source.text, tuple(source.functions))
+        self.constants = array.array("d", source.constants).tobytes()
+        self.grain = max(1, _OPERATIONS_PER_THREAD // source.operations)
+
+
+class Launch:
+    """A kernel over (rows, columns) items, in arrays of these strides."""
+
+    def __init__(self, kernel: Kernel, rows: int, columns: int, strides: Sequence[Strides]) -> None:
+        count, code = rows * columns, kernel.code
+        grain = kernel.grain if count >= 2 * kernel.grain else count
+        self._run = system.parallel_for(count, grain, code.address) if count else lambda block: None
+        # The machine code lives as long as this does.
+        self._code = code
+        self._block = array.array("q", [columns, 0])
+        for own in strides:
+            self._block.extend((0, *own))
+        self._addresses = slice(emit.HEADER, len(self._block), emit.WORDS_PER_ARRAY)
+        self._block.frombytes(kernel.constants)
+
+    def __call__(self, addresses: list[int]) -> bool:
+        """Whether the requirements held. If not, what it wrote is not what torch would give.
+
+        Each item is computed alone, so the bits do not depend on the number of threads.
+        """
+        block = self._block[:]
+        block[self._addresses] = array.array("q", addresses)
+        if self._run(ctypes.c_char_p(block.buffer_info()[0])):  # type: ignore[arg-type]
+            raise RuntimeError("torch_parallel_for failed")
+        return not block[emit.UNMET]
+
+
+def address(values: np.ndarray) -> int:
+    """Of a contiguous array. This is several times as quick as `values.ctypes.data`."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # It is empty or read-only.
+        return values.ctypes.data
+
+
+def components_first(tensor: Tensor) -> Strides:
+    """Of a contiguous tensor that ends in the axes (rows, columns). One of size 1 is broadcast."""
+    rows, columns = tensor.shape[-2:]
+    return Strides(columns * (rows > 1), int(columns > 1), rows * columns)

@@ -1,0 +1,188 @@
+"""A batch of factors bound to its compiled kernels."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...backends import choice
+from ..compiler.expressions import NotCompilable
+from ..compiler.kernel import SHARED, Kernel, Launch, Strides, address, components_first
+from ..compiler.programs import program_of
+from ..model.table import State
+from . import terms
+from .batch import FactorBatch
+
+
+def refusal(device: torch.device) -> str | None:
+    """Why nothing is compiled at this moment, if that is so."""
+    if device.type != "cpu":
+        return f"the graph is on {device}"
+    if choice.chosen():
+        return f"the back end {choice.chosen()!r} was chosen by name"
+    return "autocast is on" if torch.is_autocast_enabled("cpu") else None
+
+
+def compiled(batch: FactorBatch, state: State) -> "CompiledBatch":
+    """For states like this one. Raises `NotCompilable`."""
+    like = state[batch.spaces[0]]
+    if reason := refusal(like.device):
+        raise NotCompilable(reason)
+    return CompiledBatch(batch, like.shape[1], like.dtype)
+
+
+class CompiledBatch:
+    """It has what the batch's functions had captured when it was made, so it serves one solve.
+
+    Attributes:
+        constants: the data, the whitener and the tables, as differentiable as they came.
+
+    Raises:
+        NotCompilable: here, or from a method whose kernel would be too large.
+    """
+
+    def __init__(self, batch: FactorBatch, graphs: int, dtype: torch.dtype) -> None:
+        self.batch, self._graphs = batch, graphs
+        spaces, whitened = batch.spaces, batch.whitener is not None
+        data = [*batch.data, *_present(batch.whitener)]
+
+        def examples() -> list[Tensor]:
+            points = [space.identity().to("cpu", dtype)[:, None, None] for space in spaces]
+            steps = [space.zero_step(x) for space, x in zip(spaces, points, strict=True)]
+            return [*points, *steps, *(x[..., :1, :1] for x in data)]
+
+        self._program, tables = program_of(
+            terms.Terms(batch.model.residual, spaces, whitened, batch.loss),
+            (dtype, *[(x.shape[:-2], x.dtype) for x in data]),
+            examples,
+        )
+        dtypes = (dtype,) * (2 * len(spaces)) + tuple([x.dtype for x in data])
+        weights, muted = [x.to(dtype) for x in _present(batch.weights)], _present(batch.muted)
+        self._sort = terms.Sort(
+            len(spaces), batch.size, dtypes, whitened, bool(weights), bool(muted), batch.hard
+        )
+        self.constants = [x.contiguous() for x in (*data, *tables)]
+        self._weights = [torch.atleast_2d(x).contiguous() for x in weights + muted]
+        self._slots = np.ascontiguousarray(batch.slots, np.int64)
+        self._strides = [
+            *[SHARED] * len(spaces),
+            *map(components_first, data),
+            *[SHARED] * len(tables),
+            *map(components_first, self._weights),
+        ]
+        self._addresses = [0] * len(spaces) + [x.data_ptr() for x in self.constants + self._weights]
+
+    def kernel(self, make: Callable[..., Kernel], *options: Any) -> Kernel:
+        """`make` is one of `terms`."""
+        return self._program.derived(make, self._sort, *options)
+
+    def launch(self, kernel: Kernel, counts: Sequence[int], *strides: Strides) -> Launch:
+        """For arguments that have `counts` slots, and with the `strides` of its own arrays."""
+        first, step = address(self._slots), self._slots.strides[0]
+        points = [Strides(n, 1, self._graphs * n, first + k * step) for k, n in enumerate(counts)]
+        return Launch(kernel, self._graphs, len(self.batch), [*points, *self._strides, *strides])
+
+    def run(self, launch: Launch, state: State, *addresses: int) -> bool:
+        """`state` is contiguous. False means that torch has to do it, and will mostly raise."""
+        points = [state[space].data_ptr() for space in self.batch.spaces]
+        return launch([*points, *self._addresses, *addresses])
+
+    def hessians(self, state: State, multiplier: Tensor | None) -> Tensor:
+        """As `hessians.of_batch`."""
+        width, multipliers = sum(self.batch.widths), [x.contiguous() for x in _present(multiplier)]
+        found = torch.empty(
+            width, width, self._graphs, len(self.batch), dtype=torch.float64, device="cpu"
+        )
+        strides = SHARED, *map(components_first, (*multipliers, found))
+        run = self._runner(self.kernel(terms.hessian_product), state, strides)
+        for direction, row in zip(np.eye(width), found, strict=True):
+            run(address(direction), *(x.data_ptr() for x in multipliers), row.data_ptr())
+        return found
+
+    def conditions(
+        self, state: State, multiplier: Tensor | None, starts: np.ndarray, columns: int
+    ) -> tuple[Tensor, Tensor]:
+        """Zeros with the derivatives of J' times constant forces, and of the forces or violations.
+
+        They are (graphs, columns) and (graphs, rows). `starts` has the first scalar column of each
+        variable, as (arguments, factors).
+        """
+        batch, count = self.batch, self._sort.arguments
+        self._copy_tables()
+        inputs = dict(enumerate(self.constants, 2 * count))
+        if any(state[space].requires_grad for space in batch.spaces):
+            inputs |= enumerate(batch.gather(state))
+        inputs = {array: x for array, x in inputs.items() if x.requires_grad}
+        is_table = {array: array >= len(self._sort.dtypes) for array in inputs}
+        sizes = [math.prod(x.shape[: None if is_table[a] else -2]) for a, x in inputs.items()]
+        dtype, graphs, rows = (
+            self._sort.dtypes[0],
+            self._graphs,
+            len(batch) * batch.size,
+        )
+        zeros = [torch.zeros(graphs, n, dtype=dtype, device="cpu") for n in (columns, rows)]
+        if not sum(sizes):
+            return zeros[0], zeros[1]
+
+        kernel = self.kernel(terms.pullback, tuple(zip(inputs, sizes, strict=True)))
+        if self._program.table.requirements:
+            self.hessians(state, multiplier)
+        starts = np.ascontiguousarray(starts, np.int64)
+        multipliers = [x.contiguous() for x in _present(multiplier)]
+        strides = [Strides(columns, 1, 1, address(own)) for own in starts]
+        strides += [*map(components_first, multipliers), Strides(rows, batch.size)]
+        run = self._runner(kernel, state, [*strides, Strides(len(batch), 1, graphs * len(batch))])
+        shapes = [(x.shape, x.dtype, is_table[array]) for array, x in inputs.items()]
+
+        def pull(by_gradient: Tensor, by_rows: Tensor) -> list[Tensor]:
+            upstream = [by_gradient.contiguous()] * len(starts)
+            upstream += [*multipliers, by_rows.contiguous()]
+            found = torch.empty(sum(sizes), graphs, len(batch), dtype=dtype, device="cpu")
+            run(*(x.data_ptr() for x in (*upstream, found)))
+            return [
+                (part.sum((1, 2)).view(shape) if shared else part.view(*shape[:-2], graphs, -1)).to(
+                    own
+                )
+                for part, (shape, own, shared) in zip(found.split(sizes), shapes, strict=True)
+            ]
+
+        return _Conditions.apply(zeros, pull, *inputs.values())
+
+    def _copy_tables(self) -> None:
+        """By the backward pass the user may have written to a captured tensor."""
+        first = len(self._sort.dtypes) - 2 * self._sort.arguments
+        for at, table in enumerate(self.constants[first:], first):
+            self.constants[at] = table.clone()
+            self._addresses[self._sort.arguments + at] = self.constants[at].data_ptr()
+
+    def _runner(
+        self, kernel: Kernel, state: State, strides: Sequence[Strides]
+    ) -> Callable[..., None]:
+        state = {space: state[space].detach().contiguous() for space in self.batch.spaces}
+        counts = [state[space].shape[2] for space in self.batch.spaces]
+        run = functools.partial(self.run, self.launch(kernel, counts, *strides), state)
+
+        def checked(*addresses: int) -> None:
+            if not run(*addresses):
+                raise NotCompilable("an index, an integer or a pivot is out of range")
+
+        return checked
+
+
+class _Conditions(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, zeros: list[Tensor], pull: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.pull = pull
+        return tuple(zeros)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.pull(*upstream)
+
+
+def _present(tensor: Tensor | None) -> list[Tensor]:
+    return [] if tensor is None else [tensor]
