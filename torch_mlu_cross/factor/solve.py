@@ -20,6 +20,8 @@ from .solver.options import Options
 from .solver.stopping import broken_rows
 from .sparse.compiled import one_blas_thread
 from .starts.choice import mix
+from .starts.geometric import understands
+from .starts.restarts import past_doubt
 
 
 class Solution(NamedTuple):
@@ -143,9 +145,14 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
     elif options.initialize:
         with problem.stopwatch("initialisation"):
             start = starts.find(problem, given, options)
+    # A pose graph is better served by whole steps, and one step is to be Gauss-Newton's own.
+    is_general = fit.is_estimation(problem) and not all(map(understands, problem.batches))
+    options = replace(options, wary=is_general and options.max_iterations > 1)
     outcome = descend(problem, start, options)
 
     initial_cost = outcome.history[0]
+    if options.initialize and not options.robust and options.max_iterations:
+        outcome = past_doubt(problem, given, start, outcome, options)
     if start is not given:
         initial_cost = problem.evaluate(given, jacobian=False).cost
         outcome = _no_worse_than_given(problem, outcome, given, initial_cost, options)

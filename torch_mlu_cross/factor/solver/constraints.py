@@ -31,18 +31,10 @@ def step(problem: Problem, evaluation: Evaluation, solver: LinearSolver) -> Step
     )
 
 
-def second_order_correction(
-    solver: LinearSolver, origin: Evaluation, trial: Evaluation, length: np.ndarray
-) -> np.ndarray:
-    """The least change that undoes what the constraints' curvature did over a step of `length`.
-
-    That violation can make a good step look bad, which is Maratos' effect.
-    """
+def least_change(solver: LinearSolver, here: Evaluation, violation: np.ndarray) -> np.ndarray:
+    """The least step that cancels the hard rows of `violation`."""
     problem = solver.problem
-    expected = (1 - problem.parts.rows.spread(length)) * origin.residuals
-    violation = np.nan_to_num(trial.residuals - expected)
-    with problem.stopwatch("elimination"):
-        return _system(problem, origin, solver).solve(np.zeros(problem.held.shape), violation)[0]
+    return _system(problem, here, solver).solve(np.zeros(problem.held.shape), violation)[0]
 
 
 def _system(problem: Problem, evaluation: Evaluation, solver: LinearSolver) -> augmented.KKTSystem:

@@ -1,9 +1,12 @@
 """Gauss-Newton and Levenberg-Marquardt as one loop.
 
 Gauss-Newton tries the full step, then shorter ones, and damps only if those fail: on badly
-conditioned graphs damping stalls. A damped step is small wherever the damping is large, so
-convergence is only ever declared on an undamped one. With constraints it is the same loop, on
-steps that keep to their linearisation and on a merit that prices their violation.
+conditioned graphs damping stalls. From a poor guess, though, a long step can land in a worse basin,
+so a `wary` descent turns to damping at the first that is not as predicted.
+
+A damped step is small wherever the damping is large, so convergence is only ever declared on an
+undamped one. With constraints it is the same loop, on steps that keep to their linearisation and on
+a merit that prices their violation.
 """
 
 from typing import NamedTuple
@@ -18,11 +21,13 @@ from .proposals import Proposals
 from .rounding import Resolution, Rounding
 from .secant import Secants
 from .step import Step
-from .step_control import DampingSchedule, Move, Search, line_search
+from .step_control import POOR_LENGTH, SHORTEST, DampingSchedule, Move, Search, line_search
 from .stopping import Stopping
 
 # A step too small for the cost to confirm is trusted if it predicts under this share of the last.
 _CONTRACTION = 0.9
+# A minimum is far off while a step expects to remove this share of the cost.
+_FAR = 0.5
 _BELOW_TOLERANCE = "a further step would gain less than the tolerance"
 
 
@@ -81,6 +86,7 @@ class _Descent:
         self.damping = DampingSchedule(shape, options.method == "levenberg-marquardt")
         # Parts whose damped steps have dwindled, so that the next is undamped to see if it is over.
         self.probing = np.zeros(shape, bool)
+        self.wary = options.wary & (self.damping.values == 0)
         # Of the last step, where that was undamped and was taken.
         self.last_decrement = self.last_predicted = np.full(shape, np.inf)
 
@@ -143,10 +149,13 @@ class _Descent:
         step, resolution = proposal.step, proposal.resolution
         # A negligible step is taken unconfirmed only for a tolerance that is finer than rounding.
         wanted = ~negligible | (self.options.target * proposal.cost < resolution.of_cost)
+        demanding = self.wary & (step.decrement > _FAR * proposal.cost)
+        is_whole = negligible | demanding | self.proposals.reused
         search = Search(
             moving=self.stopping.running & (undamped | ~negligible),
             final=negligible & undamped,
-            backtracking=undamped & ~negligible & (not self.proposals.reused),
+            demanding=demanding,
+            shortest=np.where(is_whole, 1.0, np.where(undamped, SHORTEST, POOR_LENGTH)),
             trusted=wanted & (step.predicted < _CONTRACTION * self.last_predicted),
             ceiling=self.ceiling,
         )
@@ -179,6 +188,7 @@ class _Descent:
         self.damping.adapt(
             self.stopping.running & proposal.plain & ~proposal.negligible, move, step
         )
+        self.wary &= self.damping.values == 0
 
     def _advance(self, move: Move) -> None:
         if move.length.any():

@@ -18,6 +18,7 @@ class Options:
     Attributes:
         differentiable: a gradient of the solution is wanted.
         each_factor: a step must be negligible for the factors one by one, and not only in sum.
+        wary: far from a minimum, Gauss-Newton gives way to damping unless its step is as predicted.
     """
 
     method: str = "gauss-newton"
@@ -31,6 +32,7 @@ class Options:
     robust: bool = False
     differentiable: bool = False
     each_factor: bool = True
+    wary: bool = False
 
     def __post_init__(self) -> None:
         if self.method not in _METHODS:

@@ -11,7 +11,7 @@ from . import choice, doubts, geometric, outliers, rivals, surprises
 
 def find(problem: Problem, given: State, options: Options) -> State:
     """The best start on offer, or else `given` itself."""
-    start = geometric.from_measurements(problem, given, options)
+    start = geometric.from_measurements(problem, given)
     # A loss says that some edges are false, and those mislead the linear problems.
     suspects = [~b.trusted & bool(b.loss and geometric.understands(b)) for b in problem.batches]
     if any(mask.any() for mask in suspects):

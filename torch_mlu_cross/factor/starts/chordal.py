@@ -108,16 +108,18 @@ def _edges(problem: Problem, group: LieGroup, origin: int) -> _Edges | None:
         np.concatenate([b.slots[0] if is_edge(b) else np.full(len(b), origin) for b in batches]),
         np.concatenate([batch.slots[-1] for batch in batches]),
         torch.cat([batch.data[0] for batch in batches], -1),
-        torch.cat([_diagonal_information(batch) for batch in batches], -1),
+        torch.cat([diagonal_information(batch) for batch in batches], -1),
     )
 
 
-def _diagonal_information(batch: FactorBatch) -> Tensor:
+def diagonal_information(batch: FactorBatch) -> Tensor:
+    """(residual entries, graphs, factors)."""
+    shape = (batch.size, *batch.data[0].shape[-2:])
     if batch.whitener is None:
-        diagonal = torch.ones_like(batch.data[0])
+        diagonal = batch.data[0].new_ones(shape)
     else:
         square = batch.whitener.square()
-        diagonal = (square if square.dim() == 3 else square.sum(0)).expand_as(batch.data[0])
+        diagonal = (square if square.dim() == 3 else square.sum(0)).expand(shape)
     return diagonal if batch.weights is None else diagonal * batch.weights
 
 

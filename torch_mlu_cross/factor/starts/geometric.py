@@ -1,32 +1,40 @@
 """The start that the built-in geometric factors offer."""
 
+import numpy as np
 import torch
 
 from ..factors import sightings
 from ..manifolds.groups import LieGroup
 from ..model.table import State
+from ..pose import Poses
 from ..problem.batch import FactorBatch
 from ..problem.problem import Problem
 from ..solver.descent import descend
 from ..solver.options import Options
 from . import chordal, landmarks
+from .alignment import aligned
 from .choice import best
+from .intersection import intersected
+from .links import Linkage, measures_positions
+from .restarts import started_anew
 
-_TRIAL = Options.rough(max_iterations=15, tolerance=1e-5)
+_TRIAL = Options.rough(max_iterations=8, tolerance=1e-5)
 
 
-def from_measurements(problem: Problem, given: State, options: Options) -> State:
+def from_measurements(problem: Problem, given: State) -> State:
     """The best of the starts, or else `given` itself."""
     state = from_frames_alone(problem, given)
-    if state is given:
+    placed = intersected(problem, state)
+    if placed is given:
         return given
+    state = best(problem, [state] if placed is state else [state, placed])
     candidates = [state]
     if can_grow(problem):
-        # Loop closures between poses make the first dependable. Without them it takes the second.
-        candidates.append(
-            _with_held_entries(problem, landmarks.grow(problem, state, options), given)
-        )
-        candidates = [descend(problem, start, _TRIAL).state for start in candidates]
+        # Landmarks close loops that chordal rotations cannot see.
+        trial = descend(problem, state, _TRIAL)
+        everywhere = np.ones((problem.form.graphs, problem.parts.number), bool)
+        anew = started_anew(problem, given, trial, everywhere)
+        candidates = [trial.state, *([descend(problem, anew, _TRIAL).state] if anew else [])]
     batches = problem.batches
     if not any(map(chordal.is_edge, batches)) or not all(map(understands, batches)):
         # The guess may know what the other factors say, and the linear problems do not.
@@ -45,7 +53,7 @@ def can_grow(problem: Problem) -> bool:
 
 
 def from_frames_alone(problem: Problem, given: State) -> State:
-    """Chordal frames, with each landmark where it was first seen."""
+    """Chordal frames, with each landmark where it was first seen, placed by GPS and the like."""
     state = given
     for space in given:
         if isinstance(space, LieGroup):
@@ -53,7 +61,15 @@ def from_frames_alone(problem: Problem, given: State) -> State:
             state = state if solved is None else state | {space: solved}
     if any(batch.model in sightings.SIGHTINGS for batch in problem.batches):
         state = landmarks.place(problem, state)
-    return _with_held_entries(problem, state, given)
+    if state is given:
+        return given
+    candidates = [state]
+    for space in given:
+        if isinstance(space, Poses) and measures_positions(problem, space):
+            linkage = Linkage(problem, given, space)
+            layout = aligned(linkage, linkage.layout(candidates[-1]))
+            candidates.append(linkage.state(layout, candidates[-1], linkage.in_the_world))
+    return best(problem, [_with_held_entries(problem, one, given) for one in candidates])
 
 
 def _with_held_entries(problem: Problem, state: State, given: State) -> State:

@@ -1,0 +1,93 @@
+"""Further starts, for the parts of a graph whose first result looks like the wrong minimum."""
+
+import numpy as np
+import torch
+
+from ..model.table import State
+from ..pose import Poses
+from ..problem.problem import Problem
+from ..solver.descent import Outcome, descend
+from ..solver.fit import Fit
+from ..solver.options import Options
+from .choice import mix
+from .links import Linkage
+from .relaxation import relaxed
+from .strays import recalled
+
+# In radians. The start's rotations ignore the translations. If a descent turns one this far, the two
+# disagree. On six public graphs that start in the right basin it is 0.03 to 0.16.
+_TURNED = 0.3
+# Or the cost is this many times what the noise predicts.
+_COSTLY = 2
+_MOST_STARTS = 3
+# Costs that differ by less than this share belong to one minimum.
+_DISTINCT = 1e-6
+
+
+def past_doubt(
+    problem: Problem, given: State, start: State, outcome: Outcome, options: Options
+) -> Outcome:
+    """The best of `outcome`, which came from `start`, and of descents from further starts.
+
+    Each goes on from the last, even if that was worse, until one ends where it did.
+    """
+    best = last = outcome
+    for _ in range(_MOST_STARTS):
+        with problem.stopwatch("initialisation"):
+            again = _another_start(problem, given, start, last)
+        if again is None:
+            break
+        start, before, last = again, _costs(problem, last), descend(problem, again, options)
+        now = _costs(problem, last)
+        better = now < (1 - _DISTINCT) * _costs(problem, best)
+        if better.all():
+            best = last
+        elif better.any():
+            best = descend(problem, mix(problem, better, last.state, best.state), options)
+        if not (np.abs(now - before) > _DISTINCT * before).any():
+            break
+    return best
+
+
+def _costs(problem: Problem, outcome: Outcome) -> np.ndarray:
+    return problem.parts.factors.sum(outcome.evaluation.costs)
+
+
+def _another_start(problem: Problem, given: State, start: State, outcome: Outcome) -> State | None:
+    """The `outcome` of a descent from `start`, with its doubtful parts started anew, if it has any."""
+    columns, solved = problem.structure.columns, outcome.state
+    spaces = [space for space in solved if isinstance(space, Poses)]
+    if not spaces or problem.is_constrained:
+        return None
+    costly = Fit.of(problem, outcome.evaluation).exceeds(_COSTLY)
+    turns = columns.join({space: _turns(space, start[space], solved[space]) for space in spaces})
+    doubtful = costly | (problem.parts.columns.max(turns, 0.0) > _TURNED)
+    state = (doubtful.any() and started_anew(problem, given, outcome, doubtful)) or solved
+    if costly.any() and problem.points.any():
+        state = recalled(problem, outcome, state, costly)
+    return None if state is solved else state
+
+
+def started_anew(
+    problem: Problem, given: State, outcome: Outcome, doubtful: np.ndarray
+) -> State | None:
+    """The `outcome` with the relaxation's values in these (graphs, parts), where they have loops."""
+    state = solved = outcome.state
+    is_doubtful = problem.structure.columns.any_of(doubtful[:, problem.parts.columns.labels])
+    for space in (space for space in solved if isinstance(space, Poses)):
+        linkage = Linkage(problem, given, space)
+        nodes = is_doubtful[linkage.columns] & linkage.on_a_loop
+        if nodes.any():
+            cost = _costs(problem, outcome)
+            per_pose = np.nan_to_num(cost * doubtful).sum(1) / max(
+                np.count_nonzero(nodes[: linkage.poses]), 1
+            )
+            state = linkage.state(relaxed(linkage, linkage.layout(solved), per_pose), state, nodes)
+    return None if state is solved else state
+
+
+def _turns(space: Poses, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """The angle between the two, in each entry of a step."""
+    so, dim = space.so, space.dim
+    angles = so.log(so.compose(so.exp(-before[dim:]), so.exp(after[dim:]))).norm(dim=0)
+    return angles.expand(space.tangent_size, -1, -1)
