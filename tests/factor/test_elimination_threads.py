@@ -24,6 +24,8 @@ from torch_mlu_cross.factor.sparse.block_rows import Pattern
 from torch_mlu_cross.factor.sparse.inverse import SelectedInverse
 from torch_mlu_cross.factor.sparse.triangle import Damping
 
+from ..support import run_code
+
 DAMPING = Damping(np.full((1, 1), 1e-3), np.zeros((1, 1)))
 
 
@@ -188,3 +190,15 @@ def test_a_hub_goes_last():
     rows = np.concatenate([grid(400), np.stack([np.arange(400), np.full(400, 7)], 1)])
     graph = ordering.adjacency(Pattern.of_rows([rows], [1], np.ones(400, int)))
     assert minimum_fill.order(graph, np.ones(400, int), 2**40)[-1] == 7
+
+
+@pytest.mark.slow
+def test_the_kernels_on_a_processor_without_wide_vectors_or_masks(tmp_path):
+    code = """
+        from tests.factor.test_elimination_threads import test_wide_fronts_against_dense_algebra
+        from torch_mlu_cross.factor.sparse import emitter
+        assert emitter.LANES == 4
+        test_wide_fronts_against_dense_algebra("mixed")
+    """
+    target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    run_code(code, env={**target, "NUMBA_CACHE_DIR": str(tmp_path)})

@@ -64,9 +64,8 @@ def factorize_sum(
 
     count = min(threads.count_for(graphs * plan.work), graphs * plan.breadth)
     # Whole graphs need no waiting, and keep to one core's cache.
-    tasks = (
-        plan.tasks if count > 1 and graphs < 4 * count else np.array([[0, analysis.layout.nodes]])
-    )
+    by_graphs = count == 1 or graphs >= 4 * count
+    tasks = np.array([[0, analysis.layout.nodes]]) if by_graphs else plan.tasks
     shared = np.array([*signals.new_listener(), 0, 0])
     job = _Job(
         analysis.table.address,
@@ -170,8 +169,8 @@ def _factorize(thread: int, _: int, address: int) -> None:
                     work += wait(waits)
                     continue
                 soon = sources.updates[2 * min(update + _AHEAD, last - 1)]
-                if layout.panel_starts[soon + 1] - layout.panel_starts[soon] <= _SMALL_PANEL:
-                    entries = layout.panel_starts[soon + 1] - layout.panel_starts[soon]
+                entries = layout.panel_starts[soon + 1] - layout.panel_starts[soon]
+                if entries <= _SMALL_PANEL:
                     dense.prefetch((pointer(panels, layout.panel_starts[soon]), entries))
                     dense.prefetch((pointer(layout.rows, row_starts[soon]), heights[soon]))
                 below, count = pointer(layout.rows, row_starts[source] + top), heights[source] - top
@@ -241,23 +240,19 @@ def _assemble(address: int, graph: int, node: int, panel: Floats, place: Indices
             _prefetch_rows(rows, pointer(term.right, offset), sources.block_rows, source, last)
             row = sources.block_rows[source]
             start = offset + rows.value_starts[row]
-            blocks, depth = (
-                range(rows.block_starts[row], rows.block_starts[row + 1]),
-                rows.heights[row],
-            )
+            blocks = range(rows.block_starts[row], rows.block_starts[row + 1])
+            depth = np.int64(rows.heights[row])
             right = pointer(term.right, start)
             for p in blocks:
                 across, wide = position[rows.columns[p]], np.int64(rows.widths[rows.columns[p]])
                 if first <= across < end:
                     left = pointer(term.left, start)
                     for q in blocks:
-                        down, tall = (
-                            position[rows.columns[q]],
-                            np.int64(rows.widths[rows.columns[q]]),
-                        )
+                        down = position[rows.columns[q]]
+                        tall = np.int64(rows.widths[rows.columns[q]])
                         if down >= across:
                             at = pointer(panel, (across - first) * height + place[down])
-                            dense.add_product(at, height, left, tall, right, wide, np.int64(depth))
+                            dense.add_product(at, height, left, tall, right, wide, depth)
                         left = pointer(left, depth * tall)
                 right = pointer(right, depth * wide)
 

@@ -100,6 +100,10 @@ class Code:
         address = self.builder.bitcast(pointer.ir, cgutils.voidptr_t)
         self.call("llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
 
+    def touch(self, pointer: Value) -> None:
+        """Read an entry for nothing. The load is atomic, so that it is not optimised away."""
+        self.builder.load_atomic(pointer.ir, "monotonic", 8)
+
     def sqrt(self, value: Value) -> Value:
         return self.call("llvm.sqrt.f64", _FLOAT, value.ir)
 

@@ -120,6 +120,7 @@ def _eliminate(
                 outside[element] = 0
             else:
                 first, end = start[pivot] + k, start[pivot] + length[pivot]
+            steps += end - first
             for at in range(first, end):
                 column = lists[at]
                 if weight[column] > 0:

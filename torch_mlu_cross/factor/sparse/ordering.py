@@ -20,9 +20,9 @@ try:
 except ImportError:  # It has no wheel for some platforms. The greedy ordering then does all.
     pymetis = None
 
-# Dissection takes as long for each edge as 40,000 flops, and saves perhaps a quarter of each of a
-# few factorisations. So it is tried only where those take more than this.
-_FLOPS_PER_EDGE = 70_000
+# Dissection takes as long for each edge as 50,000 flops, and saves perhaps a fifth of each of a few
+# factorisations, which run on several threads. So it is tried only where one takes more than this.
+_FLOPS_PER_EDGE = 150_000
 # A column that goes first ties all its neighbours together. A beacon that is seen along a whole
 # trajectory would make the factor dense, so beyond this many the ordering decides.
 _EARLY_NEIGHBOURS = 128

@@ -12,7 +12,7 @@ from .analysis import Analysis, Layout
 from .blas import LEFT, TRANSPOSED, dgeqrf, dormqr
 from .compiled import Integers, kernel, one_blas_thread, pointer
 from .products import Rows, rows_of
-from .signals import STEP, interrupted, listening
+from .signals import ENTRY, interrupted, listening
 from .threads import read
 from .triangle import Damping, Triangle
 
@@ -100,7 +100,7 @@ def _factorize(
                     place[rows[low + j]] = j
                 for i in range(front.shape[1]):
                     front[j, i] = 0.0
-                if interrupted(listener, STEP * front.shape[1]):
+                if interrupted(listener, ENTRY * front.shape[1]):
                     return
             for j in range(width):
                 if damping[layout.scalars[first + j]] > 0:
@@ -115,7 +115,7 @@ def _factorize(
                     at = place[rows[below + j]] if j + 1 < len(rest) else size
                     for i in range(rest.shape[1]):
                         front[at, used + i] = rest[j, i]
-                    if interrupted(listener, STEP * rest.shape[1]):
+                    if interrupted(listener, ENTRY * rest.shape[1]):
                         return
                 used += rest.shape[1]
 
@@ -143,14 +143,14 @@ def _factorize(
                 projected[graph, layout.scalars[first + j]] = front[size, j]
                 for i in range(j, size):
                     panels[graph, column + i] = front[i, j]
-                if interrupted(listener, STEP * size):
+                if interrupted(listener, ENTRY * size):
                     return
             if used > width:
                 rest = np.empty((size + 1 - width, used - width))
                 for j in range(len(rest)):
                     for i in range(used - width):
                         rest[j, i] = front[width + j, width + i]
-                    if interrupted(listener, STEP * used):
+                    if interrupted(listener, ENTRY * used):
                         return
                 waiting.append(rest)
                 waiting_rows.append(low + width)
@@ -165,7 +165,7 @@ def _reduce(front: np.ndarray, used: int, listener: Integers) -> int:
     for j in range(size):
         for i in range(used):
             lightness[i] = min(lightness[i], -abs(front[j, i]))
-        if interrupted(listener, STEP * used):
+        if interrupted(listener, ENTRY * used):
             return 0
     order = np.argsort(lightness)
     for j in range(size + 1):
@@ -173,7 +173,7 @@ def _reduce(front: np.ndarray, used: int, listener: Integers) -> int:
             sorted_row[i] = front[j, order[i]]
         for i in range(used):
             front[j, i] = sorted_row[i]
-        if interrupted(listener, STEP * used):
+        if interrupted(listener, ENTRY * used):
             return 0
 
     scales, status = np.empty(_BLOCK), np.empty(1, np.int32)

@@ -13,11 +13,11 @@ from . import threads
 from .analysis import Analysis, Layout
 from .compiled import Indices, Integers, kernel, pointer
 from .products import Rows, rows_of
-from .signals import STEP, interrupted, listening
+from .signals import ENTRY, interrupted, listening
 from .threads import Table, read
 
-# As measured, in flops: to find the rows of an update, and to assemble one block or clear one entry.
-_UPDATE, _BLOCK, _ENTRY = 2000, 800, 20
+# As measured, in flops: to find the rows of an update, to assemble a block, to scatter an entry.
+_UPDATE, _BLOCK, _SCATTER = 2000, 800, 20
 # No task is a larger share of the work than this, unless it is a single node or would be tiny.
 _SHARE, _LEAST_TASK = 1 / 128, 400_000
 
@@ -121,11 +121,11 @@ def _list_sources(
                 i += 1
             if writing:
                 updates[2 * next_update[above]], updates[2 * next_update[above] + 1] = node, first
-                work[above] += _UPDATE + (width + _ENTRY) * (i - first) * (2 * height - first - i)
+                work[above] += _UPDATE + (width + _SCATTER) * (i - first) * (2 * height - first - i)
             next_update[above] += 1
         if writing:
-            work[node] += _UPDATE + (width + _ENTRY) * width * height
-        if interrupted(pointer(listener, 0), STEP * height):
+            work[node] += _UPDATE + (width + _SCATTER) * width * height
+        if interrupted(pointer(listener, 0), ENTRY * height):
             return
 
 

@@ -21,8 +21,8 @@ from .compiled import Integers, inlined
 # Work is counted in flops of a dense product. This many take some tens of milliseconds, against
 # which the 5 ms that a busy Python thread may keep the GIL are little.
 WORK_BETWEEN_CHECKS = 2 * 10**9
-# The work of one step that follows an index.
-STEP = 100
+# The work of following an index to anywhere in memory, and of passing over one entry.
+STEP, ENTRY = 1000, 100
 # A listener's entries. The exception takes three: its type, value and traceback.
 _WORK_LEFT, _INTERVAL, EXCEPTION, LISTENER_SIZE = 0, 1, 2, 5
 _restore = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("PyErr_Restore", ctypes.pythonapi))
