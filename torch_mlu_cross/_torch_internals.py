@@ -35,7 +35,7 @@ PATHS = {
     "empty_strided_cpu": "torch._C:_dynamo.guards._empty_strided_cpu",
     "extension_file": "torch._C:__file__",
     # Containers of tensors.
-    "register_pytree_node": "torch.utils._pytree:register_pytree_node",
+    "pytree": "torch.utils._pytree",
     # Tracing.
     "check": "torch:_check",
     "disable_dynamo": "torch:_disable_dynamo",

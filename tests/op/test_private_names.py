@@ -16,7 +16,7 @@ from .samples import assert_same_bits
 
 PACKAGE = ROOT / "torch_mlu_cross"
 PRIVATE = {
-    "_torch_internals.py": r"torch(?!\.ops\.mlu)(\.\w+)*\._(?!_|pytree\b)",
+    "_torch_internals.py": r"torch(?!\.ops\.mlu)(\.\w+)*\._(?!_)",
     "_numba_internals.py": r"numba(\.\w+)*\.(_(?!_)|(core|np|cpython|misc)\b)",
 }
 
@@ -114,6 +114,18 @@ def test_the_kernel_runs_without_torchs_private_allocator(monkeypatch):
     a, b = torch.randn(2, 50, 3)
     with use_backend("cpu"), torch.device("meta"):
         assert_same_bits(cross(a, b, 1), torch.cross(a, b, 1))
+
+
+def test_without_torchs_pytrees_poses_work_and_a_sweep_says_why_not():
+    run_code("""
+        import pytest
+        from torch_mlu_cross import _torch_internals
+        _torch_internals.PATHS["pytree"] = "torch:gone"
+        from torch_mlu_cross import factor, tensor_orch
+        assert factor.Pose(0.0, [1, 2]).inverse().t.tolist() == [-1, -2]
+        with pytest.raises(Exception, match="has no torch.gone"):
+            tensor_orch.Runtime(cache=None).run(tensor_orch.define(lambda: [1])())
+    """)
 
 
 def test_without_a_name_that_fusion_needs_a_warning_says_which(monkeypatch):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from ..._torch_internals import register_pytree_node
+from ... import _torch_internals
 from ..errors import GraphError
 from ..tensors import as_float_tensor
 from . import so2, so3
@@ -75,8 +75,8 @@ class Transform:
 
     def __init_subclass__(cls) -> None:
         # Lets the values pass through `torch.vmap` and the other transforms.
-        if "_PARTS" in vars(cls):
-            register_pytree_node(cls, lambda x: (x._parts(), None), cls._from_leaves)
+        if "_PARTS" in vars(cls) and (pytree := _torch_internals.get("pytree")):
+            pytree.register_pytree_node(cls, lambda x: (x._parts(), None), cls._from_leaves)
 
     @classmethod
     def stack(cls: type[_Self], poses: Sequence[_Self]) -> _Self:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
+from ... import _torch_internals
 from . import stacking
 from .calls import Call
 from .values import Settler
@@ -88,9 +88,9 @@ class Chunk(NamedTuple):
                 )
                 values = [whole] * len(numbers)
                 if batched:
-                    leaves, tree = _pytree.tree_flatten(whole)
+                    leaves, tree = _torch_internals.pytree.tree_flatten(whole)
                     cells = zip(*(leaf.unbind() for leaf in leaves), strict=True)
-                    values = [_pytree.tree_unflatten(cell, tree) for cell in cells]
+                    values = [_torch_internals.pytree.tree_unflatten(cell, tree) for cell in cells]
                 for number, value in zip(numbers, values, strict=True):
                     outcomes[number] = Done(value, attached)
             except Exception as error:

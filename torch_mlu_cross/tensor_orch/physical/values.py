@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
+from ... import _torch_internals
 from ..errors import SweepError
 from .calls import Lazy, Task
 from .fingerprint import tensors_in
@@ -24,7 +24,7 @@ class Settler:
         """The value to use, and whether a gradient leads from it to something outside the cell."""
         if type(value) is Tensor and not value.requires_grad:
             return _as_stored(value), False
-        leaves = _pytree.tree_leaves(value)
+        leaves = _torch_internals.pytree.tree_leaves(value)
         held = _held(leaves)
         if held is None and live:
             return value, True
@@ -41,7 +41,7 @@ class Settler:
                     tensor.grad = None
         for leaf in leaves:
             if isinstance(leaf, Tensor) and _as_stored(leaf) is not leaf:
-                return _pytree.tree_map_only(Tensor, _as_stored, value), False
+                return _torch_internals.pytree.tree_map_only(Tensor, _as_stored, value), False
         return value, False
 
     def _outside(self, row: Sequence[Any]) -> list[Tensor] | None:
