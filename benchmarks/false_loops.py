@@ -1,6 +1,7 @@
 """The robust mode beside GTSAM's GNC, on graphs with false loop closures and no vertex lines.
 
-python benchmarks/false_loops.py GRAPH... [--cases 10% groups 50% 90%] [--seeds 5] [--no-gtsam]
+python benchmarks/false_loops.py GRAPH... [--cases 10% groups 50% 90%] [--seeds 3]
+    [--sigma-scale 1] [--no-gtsam]
 
 A false closure is a real measurement put between two random poses, and a case gives their share of
 all closures. In `groups` they are 10%, in runs of ten that agree with each other and with the
@@ -22,7 +23,7 @@ from torch_mlu_cross import factor
 from torch_mlu_cross.factor import Pose
 
 # The share of closures that are false, and how many of them agree with each other.
-CASES = {"10%": (0.1, 1), "groups": (0.1, 10), "50%": (0.5, 1), "90%": (0.9, 1)}
+CASES = {"none": (0.0, 1), "10%": (0.1, 1), "groups": (0.1, 10), "50%": (0.5, 1), "90%": (0.9, 1)}
 SUCCESS = 0.01
 
 
@@ -38,7 +39,10 @@ def as_words(pose: Pose) -> list[str]:
     return [repr(number) for number in pose.t.tolist() + turn.tolist()]
 
 
-def with_false_loops(graph: factor.Graph, clean: Pose, case: str, seed: int) -> factor.Graph:
+def with_false_loops(
+    graph: factor.Graph, clean: Pose, case: str, seed: int, scale: float = 1.0
+) -> factor.Graph:
+    """And with every sigma multiplied by `scale`."""
     rng, (share, run), ids = random.Random(seed), CASES[case], graph.poses.ids
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "graph.g2o")
@@ -56,6 +60,9 @@ def with_false_loops(graph: factor.Graph, clean: Pose, case: str, seed: int) -> 
                 mistaken = clean[i] + as_pose(words, clean.dim) + (clean[j + k] - clean[j])
                 seen = as_words(mistaken - clean[i + k])
                 edges.append([tag, str(ids[i + k]), str(ids[j + k]), *seen, *words[len(seen) :]])
+        noise = 3 + len(as_words(clean[0]))
+        for edge in edges:
+            edge[noise:] = [repr(float(word) / scale**2) for word in edge[noise:]]
         path.write_text("".join(" ".join(edge) + "\n" for edge in edges))
         return factor.read(path)
 
@@ -99,8 +106,9 @@ def cells(runs: list[tuple[float, float]]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("graphs", type=Path, nargs="+")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[1:])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--sigma-scale", type=float, default=1.0)
     parser.add_argument("--no-gtsam", action="store_true")
     arguments = parser.parse_args()
 
@@ -111,7 +119,10 @@ def main() -> None:
         graph = factor.read(path)
         clean = graph.optimize()[graph.poses]
         for case in arguments.cases:
-            graphs = [with_false_loops(graph, clean, case, n) for n in range(arguments.seeds)]
+            graphs = [
+                with_false_loops(graph, clean, case, seed, arguments.sigma_scale)
+                for seed in range(arguments.seeds)
+            ]
             own = [ours(one, clean) for one in graphs]
             row = [path.stem, case, *cells(own)]
             if peer:

@@ -34,5 +34,5 @@ def without_false(
     adds, places = np.concatenate([batch.origin for batch in problem.batches], 1).tolist()
     rejected = [(adds[k], places[k], graph) for graph, k in np.argwhere(~search.kept).tolist()]
     with torch.enable_grad():
-        cleared = surprises.only(surprises.weighted(problem, search.kept), search.kept.any(0))
+        cleared = surprises.only(surprises.weighted(problem, search.kept), np.any(search.kept, 0))
     return cleared, search.state, sorted(rejected), notes

@@ -30,7 +30,7 @@ _DECOYS_PASSING = 0.25
 # The share of the decoys that are as convincing as the factors admitted first.
 _IMITATORS = 0.01
 # Beyond a Gaussian's reach, a factor is rejected at these odds of being false, and not at even odds.
-_ODDS_IN_THE_TAIL = 0.1
+_ODDS_IN_THE_TAIL = 0.05
 # Errors below this share of the stated sigmas, or so many epsilons of a decoy's, are rounding.
 _LEAST_SCALE, _ROUNDING = 1e-6, 100
 
