@@ -7,8 +7,10 @@ from .outliers import Search
 
 # The noise is worth a note when it is so many times the stated, or the stated so many times it.
 _MISSTATED = 3
-# A verdict is close within this factor of the threshold.
+# A rejection is close within this factor of the threshold.
 _CLOSE = 2
+# The range of `coincidence` that is close. It is wider above, where true factors with long tails lie.
+_KEPT_CLOSE, _REJECTED_CLOSE = 0.7, 4
 # A factor is unchecked if this share of its own decoys would have been kept.
 _UNCHECKED = 0.75
 _MOST_NAMES = 24
@@ -47,7 +49,8 @@ def _scale_notes(search: Search) -> list[str]:
 def _is_close(search: Search) -> np.ndarray:
     """The largest of many true errors is near the threshold too, so of the kept only chance counts."""
     coincidence = search.thresholds.coincidence(search.judged)
-    return np.where(search.kept, coincidence**2 > 1 / _CLOSE, search.excess < _CLOSE)
+    near = search.judged.values < _CLOSE * search.thresholds.values
+    return np.where(search.kept, coincidence > _KEPT_CLOSE, near & (coincidence < _REJECTED_CLOSE))
 
 
 def _is_unchecked(search: Search) -> np.ndarray:

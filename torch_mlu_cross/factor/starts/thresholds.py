@@ -31,6 +31,10 @@ _DECOYS_PASSING = 0.25
 _IMITATORS = 0.01
 # Beyond a Gaussian's reach, a factor is rejected at these odds of being false, and not at even odds.
 _ODDS_IN_THE_TAIL = 0.05
+# A gap in log volume that sets a factor apart from those below it.
+_APART = 3
+# The log of the number of decoys under a log volume has about this slope on public pose graphs.
+_DECOY_SLOPE = 0.6
 # Errors below this share of the stated sigmas, or so many epsilons of a decoy's, are rounding.
 _LEAST_SCALE, _ROUNDING = 1e-6, 100
 
@@ -148,18 +152,21 @@ class Thresholds:
 
         Among many false factors a few fit. The decoys of those that do not fit tell how many should
         fit as well as this one. The odds are that number over the number that fit about as badly or
-        worse: by volume, or beyond a Gaussian's reach by surprise.
+        worse. Beyond a Gaussian's reach a factor also needs peers in surprise, and much lower odds.
         """
         fitting, odds = judged.values <= self.values, np.zeros(self.values.shape)
         for _, _, members in self.populations:
             for graph in np.flatnonzero(~fitting[:, members].all(1)):
                 values, checked, volumes, _, decoys = (x[graph, members] for x in judged)
                 fits = fitting[graph, members]
-                false = np.sort(decoys[~fits], None).searchsorted(volumes) / decoys.shape[1]
-                peers = _count_from(volumes[fits & checked], volumes - np.log(2))
-                in_tail = _ODDS_IN_THE_TAIL * _count_from(values[fits], values / 2)
+                false = _count_up_to(decoys[~fits], volumes) / decoys.shape[1]
+                others = volumes[fits & checked]
+                in_tail = _ODDS_IN_THE_TAIL * np.minimum(
+                    _count_from(values[fits], values / 2), _count_from(others, volumes - _APART)
+                )
                 in_tail[values <= self.gaussian[graph, members]] = np.inf
-                odds[graph, members] = checked * false / np.minimum(peers, in_tail)
+                peers = np.minimum(_count_from(others, volumes - np.log(2)), in_tail)
+                odds[graph, members] = np.where(checked, false / peers, 0.0)
         # The root puts it on the scale of a surprise over its threshold.
         return np.sqrt(odds)
 
@@ -183,6 +190,13 @@ class Thresholds:
         self.values[:, members] = np.where(
             self.learning[:, [number]], learnt, self.stated[:, members]
         )
+
+
+def _count_up_to(decoys: np.ndarray, volumes: np.ndarray) -> np.ndarray:
+    """How many of the decoys' volumes are under each. Below the least it is a fraction of one."""
+    ordered = np.sort(decoys, None)
+    fraction = np.exp(_DECOY_SLOPE * np.minimum(volumes - ordered[0], 0))
+    return np.fmax(ordered.searchsorted(volumes), fraction)
 
 
 def _count_from(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
