@@ -9,6 +9,7 @@ from torch_mlu_cross import factor
 from torch_mlu_cross.cli import main
 from torch_mlu_cross.factor import Pose, Rotation, Similarity
 
+from ..support import shared_file
 from .worlds import F64, World, random_poses
 
 SIGMA = 0.01
@@ -96,12 +97,23 @@ def test_the_noise_is_not_learnt_from_false_loops(true):
     loops = Loops(count=40, loops=true, false=80)
     result = loops.solve()
     assert positions(result) == loops.false and not learnt(result)
+    assert any("too few of the between factors agree" in note for note in result.notes)
 
 
 @pytest.mark.parametrize("dim", [2, 3])
 def test_nine_loops_in_ten_are_false(dim):
     loops = Loops(dim, loops=120, false=1080)
     assert positions(loops.solve(scale=10)) == loops.false
+
+
+def test_parking_garage_whose_sigmas_are_a_hundred_times_too_large():
+    file = factor.read(shared_file("parking-garage.g2o"))
+    clean, x = file.optimize(), file.poses
+    first = torch.randint(len(x), (500,))
+    second = (first + torch.randint(5, len(x) - 5, (500,))) % len(x)
+    file.add(factor.between(x[first], x[second], random_poses(3, 500, turn=0.1, reach=3)))
+    result = file.optimize(robust=True)
+    assert positions(result) == list(range(500)) and result.cost == pytest.approx(clean.cost)
 
 
 def test_the_order_of_the_factors_does_not_matter():

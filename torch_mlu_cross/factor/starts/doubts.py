@@ -33,17 +33,27 @@ def notes(search: Search, contested: np.ndarray) -> list[str]:
 
 
 def _scale_notes(search: Search) -> list[str]:
-    names = np.array([population.name for population in search.thresholds.populations])
+    thresholds = search.thresholds
+    names = np.array([population.name for population in thresholds.populations])
     found = []
     for name in dict.fromkeys(names.tolist()):
-        scales = search.thresholds.scales[:, names == name]
+        scales = thresholds.scales[:, names == name]
         scales = scales[(scales > _MISSTATED) | (scales < 1 / _MISSTATED)]
         if len(scales):
             span = " to ".join(dict.fromkeys(f"{x:.2g}" for x in (scales.min(), scales.max())))
             found.append(
                 f"judged the {name} factors by the noise seen in them, {span} times the stated"
             )
-    return found
+    given_up = [
+        population.name
+        for population, learning in zip(thresholds.populations, thresholds.learning.T, strict=True)
+        if not search.kept[~learning][:, population.members].all()
+    ]
+    return found + [
+        f"too few of the {name} factors agree to show their noise, so they were judged by the "
+        "stated noise, and the verdicts are doubtful"
+        for name in dict.fromkeys(given_up)
+    ]
 
 
 def _is_close(search: Search) -> np.ndarray:
