@@ -94,14 +94,14 @@ class CompiledBatch:
     def hessians(self, state: State, multiplier: Tensor | None) -> Tensor:
         """As `hessians.of_batch`."""
         width, multipliers = sum(self.batch.widths), [x.contiguous() for x in _present(multiplier)]
-        found = torch.empty(
-            width, width, self._graphs, len(self.batch), dtype=torch.float64, device="cpu"
-        )
-        strides = SHARED, *map(components_first, (*multipliers, found))
+        found = np.empty((self._graphs, len(self.batch), width, width))
+        written = Strides(len(self.batch) * width**2, width**2)
+        strides = SHARED, *map(components_first, multipliers), written
         run = self._runner(self.kernel(terms.hessian_product), state, strides)
-        for direction, row in zip(np.eye(width), found, strict=True):
-            run(address(direction), *(x.data_ptr() for x in multipliers), row.data_ptr())
-        return found
+        for row, direction in enumerate(np.eye(width)):
+            target = address(found) + row * found.strides[2]
+            run(address(direction), *(x.data_ptr() for x in multipliers), target)
+        return torch.from_numpy(found).permute(2, 3, 0, 1)
 
     def conditions(
         self, state: State, multiplier: Tensor | None, starts: np.ndarray, columns: int

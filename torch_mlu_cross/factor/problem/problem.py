@@ -1,6 +1,5 @@
 """A graph's factors with their current data: its cost and its linearisation at any state."""
 
-import contextlib
 import functools
 import time
 from collections import defaultdict
@@ -46,17 +45,20 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self._running = False
+        self._running: list[tuple[str, float]] = []
 
-    @contextlib.contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
-        outermost, self._running, start = not self._running, True, time.perf_counter()
-        try:
-            yield
-        finally:
-            if outermost:
-                self._running = False
-                self.seconds[phase] += time.perf_counter() - start
+    def __call__(self, phase: str) -> "Stopwatch":
+        """For a `with`. A generator would cost as much as evaluating a small graph."""
+        self._running.append((phase, time.perf_counter()))
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        phase, start = self._running.pop()
+        if not self._running:
+            self.seconds[phase] += time.perf_counter() - start
 
 
 @dataclass(frozen=True)

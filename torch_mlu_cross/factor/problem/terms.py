@@ -162,7 +162,7 @@ def hessian_product(program: Program, sort: Sort) -> Kernel:
         weight, square = factor.row_weight(None), factor.square
         term += 0.25 * (weight - weight.detach()) * (square - square.detach())
     slope = factor.along(term, direction)
-    return factor.kernel(jacobian([slope], factor.steps), Array(torch.float64))
+    return factor.kernel(jacobian([slope], factor.steps), _HOST)
 
 
 def pullback(program: Program, sort: Sort, wanted: tuple[tuple[int, int], ...]) -> Kernel:

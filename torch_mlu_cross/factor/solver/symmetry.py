@@ -1,5 +1,6 @@
 """Finds by trial what a custom factor's arguments are, and which motions of the world it ignores."""
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator
 
@@ -10,6 +11,7 @@ from ..manifolds.protocol import Motion
 from ..model.model import ABSOLUTE, Symmetry
 from ..model.table import State
 from ..problem.batch import FactorBatch
+from ..problem.mapping import mapped
 
 # Each subset of the arguments takes a call, so beyond this many only the likeliest two are tried.
 _MOST_ARGUMENTS = 4
@@ -65,15 +67,18 @@ class _Trial:
 
     def is_unchanged(self, moving: tuple[int, ...], scale: float) -> bool:
         pairs = enumerate(zip(self._batch.spaces, self._arguments, strict=True))
-        moved = [s.moved(x, self._pose, scale) if k in moving else x for k, (s, x) in pairs]
+        moved = [
+            mapped(functools.partial(s.moved, scale=scale), x, self._pose) if k in moving else x
+            for k, (s, x) in pairs
+        ]
         return not ((self._residuals(moved) - self.before).abs() > self._slack).any()
 
     def _residuals(self, arguments: list[Tensor]) -> Tensor:
-        return self._batch.model.residual(*arguments, *self._batch.data)
+        return mapped(self._batch.model.residual, *arguments, *self._batch.data)
 
     def _shaken(self, length: float) -> list[Tensor]:
         pairs = zip(self._batch.spaces, self._arguments, strict=True)
-        return [s.retract(x, length * self._noise_like(s.zero_step(x))) for s, x in pairs]
+        return [mapped(s.retract, x, length * self._noise_like(s.zero_step(x))) for s, x in pairs]
 
     def _noise_like(self, x: Tensor) -> Tensor:
         noise = torch.randn(x.shape, generator=self._generator, dtype=x.dtype, device="cpu")
