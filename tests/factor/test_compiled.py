@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import gc
 import os
 import pickle
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -97,10 +99,10 @@ FACTORS = {
     "rate limits": lambda w: factor.speed_limit(w.v4, [0.5, 0.3], margin=0.1, each=True),
     "reach": lambda w: factor.reach(w.v4, ARM, [0.3, 0.4]),
     "custom": lambda w: factor.custom(
-        lambda a, p, z, k: (a - z).matrix()[k, :3] * a.phi.norm() + z.transform(p),
+        lambda a, p, z, k: (a - z).matrix()[k, :3][0] * a.phi.norm() + z.transform(p),
         *(w.x, w.v3),
         z=random_poses(3, 3),
-        k=torch.tensor([0, 2, 1]),
+        k=torch.tensor([[0], [2], [1]]),
     ),
 }
 
@@ -326,6 +328,31 @@ def test_a_changed_number_needs_no_new_machine_code():
         graph, v, _ = graph_of(lambda x, gain=gain: gain * x - 7)
         assert graph.optimize()[v].item() == pytest.approx(7 / gain)
     assert machine.compiled.cache_info().misses == misses
+
+
+def test_code_that_is_no_longer_kept_is_freed_and_made_again(monkeypatch):
+    made = []
+    monkeypatch.setattr(programs, "_MOST_KEPT", 1)
+    for name in ("_by_captures", "_by_expressions"):
+        monkeypatch.setattr(programs, name, type(getattr(programs, name))())
+    monkeypatch.setattr(machine, "compiled", lambda *a: made.append(machine.Code(*a)) or made[-1])
+    for _ in range(2):
+        graph, v, _ = graph_of(lambda x: x.sinh() - 0.75)
+        assert graph.optimize()[v].item() == pytest.approx(np.log(2))
+        first = weakref.ref(made[0])
+        made.clear(), gc.collect()
+        assert first() is None
+
+
+def test_a_long_function_is_compiled_without_optimising_and_gives_the_same():
+    network = torch.nn.Sequential(
+        *(torch.nn.Linear(3, 24), torch.nn.Tanh(), torch.nn.Linear(24, 24), torch.nn.Tanh()),
+        torch.nn.Linear(24, 3),
+    ).double()
+    graph = factor.Graph()
+    graph.add(factor.custom(network, graph.add_vectors(normal(2, 3))))
+    with torch.no_grad():
+        assert_evaluators_agree(*problem_and_guess(graph))
 
 
 def test_what_is_left_to_torch_is_named_and_solved_beside_the_rest():

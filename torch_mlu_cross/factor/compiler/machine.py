@@ -29,8 +29,8 @@ class Code:
     """The `address` of a C function `(begin, end, block)`, which lives as long as this."""
 
     def __init__(self, text: str, functions: tuple[str, ...]) -> None:
-        self._context = llvm.create_context()
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", self._context), _target())
+        # An engine's module must be in a context that outlives it, as the global one does.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
         for name in functions:
             # LLVM would end the process over it.
             if not name.startswith("llvm.") and not llvm.address_of_symbol(name):
@@ -42,6 +42,7 @@ class Code:
                 module.triple = llvm.get_process_triple()
                 code = _target(optimize=len(text) <= _LONGEST_OPTIMISED).emit_object(module)
             _save(key, code)
+        # The engine reads it in place.
         self._code = code
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()

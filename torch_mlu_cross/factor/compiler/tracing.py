@@ -90,8 +90,11 @@ def trace(function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor])
 
 
 class _Tracer(internals.dispatch_mode()):  # type: ignore[misc]
-    """A storage is traced if it depends on the inputs, outside if on captured tensors alone, and
-    otherwise constant. Constant and outside results come from torch."""
+    """Sorts storages by what their values depend on.
+
+    One is traced if that is the inputs. It is outside if that is captured tensors alone, and derived
+    too if the function made it. Otherwise it is constant. Only traced ones have expressions.
+    """
 
     def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
@@ -180,18 +183,13 @@ class _Tracer(internals.dispatch_mode()):  # type: ignore[misc]
         tensors = tensors_in(result)
         self._derived.update({storage_identity(tensor) for tensor in tensors} - before)
         places = [self._places.setdefault(id(x), len(self._places)) for x in tensors]
-        replay = op if torch.is_grad_enabled() else self._without_gradient(op)
-        self.prologue.record(replay, recorded_args, recorded_kwargs, result, places)
+        if any(tensor.requires_grad for tensor in self.captured):
+            _require_gradients()
+        self.prologue.record(op, recorded_args, recorded_kwargs, result, places)
         return result
 
-    def _without_gradient(self, op: Any) -> Any:
-        if any(tensor.requires_grad for tensor in self.captured):
-            raise NotCompilable("it switches gradients off, or uses an autograd.Function")
-        return op
-
     def _traced_call(self, op: Any, name: str, args: Any, kwargs: Any, in_place: bool) -> Any:
-        if not torch.is_grad_enabled():
-            raise NotCompilable("it switches gradients off, or uses an autograd.Function")
+        _require_gradients()
         if name == "detach":
             # A copy, as a view would share the expressions. Neither may change after that.
             result = args[0].clone()
@@ -224,7 +222,8 @@ class _Tracer(internals.dispatch_mode()):  # type: ignore[misc]
             dtype = kwargs.get("dtype") or args[0].dtype
             return np.broadcast_to(self._converted(source, dtype), args[0].shape)
         if name in arrays.RULES:
-            return arrays.RULES[name](*mapped(self.read, args), **kwargs)
+            first = self._converted(args[0], kwargs.get("dtype") or args[0].dtype)
+            return arrays.RULES[name](first, *mapped(self.read, args[1:]), **kwargs)
         tensors = tensors_in(args)
         if all(tensor.dtype == torch.bool for tensor in tensors):
             name = name.replace("bitwise", "logical")
@@ -296,6 +295,8 @@ class _Tracer(internals.dispatch_mode()):  # type: ignore[misc]
             low, high = max(limits.min, 1 - 2**53), min(limits.max, 2**53 - 1)
             for x in scalars.flat:
                 self.table.require((x >= low) & (x <= high))
+            # No integer is -0.
+            return each(lambda x: x + 0, scalars)
         return scalars
 
     def _loaded(self, tensor: Tensor, array: int) -> np.ndarray:
@@ -376,6 +377,12 @@ def _escaping(function: Any, args: list[Any]) -> Any:
     elif function not in _FROM_LISTS:
         return None
     return [x for x in args if isinstance(x, list | tuple)]
+
+
+def _require_gradients() -> None:
+    # The `forward` of an `autograd.Function` runs with them off too.
+    if not torch.is_grad_enabled():
+        raise NotCompilable("it switches gradients off, or uses an autograd.Function")
 
 
 def _require_plain(tensor: Tensor) -> None:

@@ -117,38 +117,37 @@ class CompiledBatch:
         if any(state[space].requires_grad for space in batch.spaces):
             inputs |= enumerate(batch.gather(state))
         inputs = {array: x for array, x in inputs.items() if x.requires_grad}
-        is_table = {array: array >= len(self._sort.dtypes) for array in inputs}
-        sizes = [math.prod(x.shape[: None if is_table[a] else -2]) for a, x in inputs.items()]
-        dtype, graphs, rows = (
-            self._sort.dtypes[0],
-            self._graphs,
-            len(batch) * batch.size,
-        )
+        # A table's derivative is found for each factor, and then summed.
+        tables = [array >= len(self._sort.dtypes) for array in inputs]
+        shapes = [
+            x.shape if t else x.shape[:-2] for t, x in zip(tables, inputs.values(), strict=True)
+        ]
+        sizes, rows = list(map(math.prod, shapes)), len(batch) * batch.size
+        dtype, graphs = self._sort.dtypes[0], self._graphs
         zeros = [torch.zeros(graphs, n, dtype=dtype, device="cpu") for n in (columns, rows)]
         if not sum(sizes):
             return zeros[0], zeros[1]
 
         kernel = self.kernel(terms.pullback, tuple(zip(inputs, sizes, strict=True)))
         if self._program.table.requirements:
+            # It raises if they do not hold, while torch can still take over.
             self.hessians(state, multiplier)
         starts = np.ascontiguousarray(starts, np.int64)
         multipliers = [x.contiguous() for x in _present(multiplier)]
         strides = [Strides(columns, 1, 1, address(own)) for own in starts]
         strides += [*map(components_first, multipliers), Strides(rows, batch.size)]
         run = self._runner(kernel, state, [*strides, Strides(len(batch), 1, graphs * len(batch))])
-        shapes = [(x.shape, x.dtype, is_table[array]) for array, x in inputs.items()]
 
         def pull(by_gradient: Tensor, by_rows: Tensor) -> list[Tensor]:
+            # The kernel has the address of `starts`, which this keeps alive.
             upstream = [by_gradient.contiguous()] * len(starts)
             upstream += [*multipliers, by_rows.contiguous()]
             found = torch.empty(sum(sizes), graphs, len(batch), dtype=dtype, device="cpu")
             run(*(x.data_ptr() for x in (*upstream, found)))
-            return [
-                (part.sum((1, 2)).view(shape) if shared else part.view(*shape[:-2], graphs, -1)).to(
-                    own
-                )
-                for part, (shape, own, shared) in zip(found.split(sizes), shapes, strict=True)
-            ]
+            parts = (
+                x.view(*own, graphs, -1) for x, own in zip(found.split(sizes), shapes, strict=True)
+            )
+            return [x.sum((-2, -1)) if t else x for t, x in zip(tables, parts, strict=True)]
 
         return _Conditions.apply(zeros, pull, *inputs.values())
 
