@@ -140,7 +140,7 @@ SHAPED = {
     **{name: lambda x, f=name: getattr(x, f)(0) for name in ("softmax", "log_softmax", "flip")},
     **of_each(torch, "trace tril triu diag diag_embed max min"),
     "extremes with places": lambda x: torch.cat([*x.max(0), *x.min(1)]),
-    "sum in integers": lambda x: (3 * x).sum(0, dtype=torch.int64) * x[0],
+    "sum in integers": lambda x: (3 * x.detach()).sum(0, dtype=torch.int64) * x[0],
     "any and all": lambda x: torch.cat([(x > 0).any(0), (x >= 0).all(1)]) * x[0, 0],
     "normalize": lambda x: F.normalize(x + 0.25, dim=1),
     "products": lambda x: (x @ x.T + x[0] @ x[1]) @ x[2],

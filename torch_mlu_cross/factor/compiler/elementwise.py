@@ -56,7 +56,7 @@ def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
     """As Python's, which is exact where the floor of a rounded quotient is not."""
     rest = a.call("fmod", b)
     quotient = ((a - rest) / b).call("rint") - (rest.truth() & ~(rest < 0).equals(b < 0))
-    return b.equals(0).where(a / b, quotient).detach()
+    return b.equals(0).where(a / b, quotient.call("copysign", a / b)).detach()
 
 
 def _divide(a: Scalar, b: Scalar, rounding_mode: str | None = None) -> Scalar:
