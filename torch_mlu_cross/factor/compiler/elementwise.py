@@ -43,7 +43,9 @@ def _clamp(x: Scalar, low: Scalar | None = None, high: Scalar | None = None) -> 
 
 
 def _hardtanh(x: Scalar, low: Operand = -1, high: Operand = 1) -> Scalar:
-    return (x <= low).where(low, (x >= high).where(high, x))
+    """As `clamp`, but with no slope at the bounds."""
+    value = (x < low).where(low, (x > high).where(high, x))
+    return value.like(((x <= low) | (x >= high)).where(0, x))
 
 
 def _remainder(a: Scalar, b: Scalar) -> Scalar:
@@ -152,7 +154,7 @@ RULES: dict[str, Callable[..., Scalar]] = {
     "where": Scalar.where,
     "masked_fill": lambda x, mask, value: mask.where(value, x),
     "nan_to_num": _nan_to_num,
-    "relu": lambda x: (x <= 0).where(0, x),
+    "relu": lambda x: (x < 0).where(0, x).like((x <= 0).where(0, x)),
     "leaky_relu": lambda x, slope=0.01: (x > 0).where(x, x * slope),
     "hardtanh": _hardtanh,
     "sigmoid": _sigmoid,
