@@ -215,6 +215,11 @@ CHANGES = {
     "code": ("f = lambda x: x - 1", "f.__code__ = (lambda x: x - 2).__code__", True),
     "helper": ("g = lambda: 1\nf = lambda x: x - g()", "g = lambda: 2", True),
     "helper's global": ("k = 1\ng = lambda: k\nf = lambda x: x - g()", "k = 2", True),
+    "built-in": (
+        "__builtins__ = {**__builtins__, 'k': 1}\nf = lambda x: x - max(k, float(len([])))",
+        "__builtins__['k'] = 2",
+        True,
+    ),
     "flag": ("far = False\nf = lambda x: x - 2 if far else x - 1", "far = True", True),
     "list": ("k = [[1]]\nf = lambda x: x - k[0][0]", "k[0][0] = 2", True),
     "dict": ("k = {'a': 1}\nf = lambda x: x - k['a']", "k['a'] = 2", True),
@@ -277,6 +282,10 @@ HIDDEN = {
     "file": (
         "path.write_text('1')\nf = lambda x: x - int(path.read_text())",
         "path.write_text('2')",
+    ),
+    "metaclass": (
+        "class M(type): k = 1\nclass D(metaclass=M): pass\nf = lambda x: x - D.k",
+        "M.k = 2",
     ),
     "tolist": ("f = lambda x: x - t.tolist()[0]", "t += 1"),
     "tensor from a list": ("f = lambda x: x - torch.tensor([t[0]])", "t += 1"),

@@ -172,6 +172,7 @@ class _Walk:
         elif isinstance(value, type):
             self.key.append(value)
             self._class(value, is_called=True)
+            self._class(kind, is_called=False)
         elif isinstance(value, enum.Enum):
             self.add(value.value)
             self._class(kind, is_called=False)
@@ -253,7 +254,8 @@ class _Walk:
             raise _HiddenStateError
         self._names |= taken.attributes
         self._reads_any |= not _READS_ANY.isdisjoint(taken.names) or "__dict__" in taken.attributes
-        self._members({name: outside[name] for name in taken.globals if name in outside})
+        for names in (outside, function.__builtins__):  # type: ignore[attr-defined]
+            self._members({name: names[name] for name in taken.globals if name in names})
         for name, level, _ in taken.imports:
             if level or name not in sys.modules:
                 raise _HiddenStateError

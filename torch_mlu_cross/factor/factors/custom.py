@@ -21,8 +21,8 @@ def custom(function: Callable[..., Any], /, *variables: VariablesLike, **data: A
     """Factors whose residual is `function(*values, **data)`, written for one factor.
 
     It gets each variable as a result gives it, such as a `Pose` or a vector, and returns a tensor
-    or a `Pose`. It runs under `torch.vmap`, once for all factors that use it, and its Jacobians come
-    from `torch.func`.
+    or a `Pose`. It is traced and compiled with its Jacobian, or else runs under `torch.vmap`, so it
+    cannot branch on values. `Graph.uncompiled` tells which.
 
     Args:
         data: tensors or poses with an entry for each factor: their axes start with the graph's

@@ -36,7 +36,8 @@ class Model:
     Attributes:
         residual: gives (m, graphs, factors).
         linearize: gives that and its Jacobian by the variables' steps, (m, their sizes summed,
-            graphs, factors), in a tensor of its own. Left out, autograd does it.
+            graphs, factors), in a tensor of its own. It is optional, and only spares the torch
+            evaluator a pass for each row where `residual` is too long to compile.
         symmetry: None if it is not known, and has to be found by trial.
         opaque: the residual may use tensors that are not among its arguments.
         clearance: gives each factor's distance from an obstacle, which should be positive.
