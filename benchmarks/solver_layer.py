@@ -1,4 +1,4 @@
-"""The solver in control and in training: LQR by length, the backward pass, batches and QR.
+"""The solver in control and in training: LQR by length, the backward pass, batches, QR and reuse.
 
 python benchmarks/solver_layer.py sphere2500.g2o
 """
@@ -59,6 +59,22 @@ def ring(measured: Pose) -> None:
     graph.optimize()
 
 
+def solving_again() -> None:
+    torch.manual_seed(0)
+    steps = Pose(*0.3 * torch.randn(2, 1000, 3, dtype=torch.float64))
+    whole, singly = graphs = factor.Graph(), factor.Graph()
+    x, y = (graph.add_poses(1001, dim=3) for graph in graphs)
+    whole.add(factor.between(x[:-1], x[1:], steps), sigmas=0.1)
+    for k, step in enumerate(steps):
+        singly.add(factor.between(y[k], y[k + 1], step), sigmas=0.1)
+    rounds = [[timed(graph.optimize)[0] for graph in graphs] for _ in range(31)]
+    in_one, in_many = (1e3 * statistics.median(column) for column in zip(*rounds, strict=True))
+    print(
+        f"| 1,000 factors solved again | {in_one:.1f} ms if they came in one call, {in_many:.1f} if "
+        f"singly: {in_many / in_one:.2f} times |"
+    )
+
+
 def main() -> None:
     print("| case | median |\n| --- | --- |")
     short, long = (median_ms(lambda steps=steps: lqr(steps).optimize) for steps in (1000, 10_000))
@@ -66,6 +82,7 @@ def main() -> None:
         f"| LQR, 1,000 and 10,000 steps | {short:.0f} and {long:.0f} ms: {long / short:.1f} times |"
     )
     backward_pass(sys.argv[1])
+    solving_again()
     torch.manual_seed(0)
     error = 0.05 * torch.randn(256, 20, 3, dtype=torch.float64)
     measured = Pose(torch.pi / 10, [1, 0]) + Pose(error[..., 2:], error[..., :2])
