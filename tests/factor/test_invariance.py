@@ -102,10 +102,11 @@ def test_tight_priors_on_one_variable_do_not_hide_its_neighbour(dtype, targets, 
 def test_a_tight_prior_does_not_end_a_float32_solve_early(dim):
     world = World(dim, count=100, loops=40)
     graph, exact = world.graph(dtype=torch.float32), world.graph()
-    graph.add(factor.prior(graph.poses[0], Pose.identity(dim)), sigmas=1e-8)
+    first, expected = random_poses(dim).to(torch.float32), exact.optimize()
+    graph.add(factor.prior(graph.poses[0], first), sigmas=1e-8)
     result = graph.optimize()
     assert result.converged and result[graph.poses].t.dtype == torch.float32
-    assert (result[graph.poses].t - exact.optimize()[exact.poses].t).abs().max() < 1e-3
+    assert (result[graph.poses].t - first.transform(expected[exact.poses].t)).abs().max() < 1e-3
 
 
 def test_a_stiff_wall_that_lets_go_does_not_pass_for_convergence():

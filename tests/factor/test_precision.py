@@ -74,6 +74,23 @@ def test_where_float32_has_to_stay_a_note_says_what_it_costs(why):
     assert "float32 may be too coarse for the noise of between" in graph.optimize().notes[-1]
 
 
+def test_custom_factors_are_solved_again_in_float64_where_float32_merges_points():
+    graph, centre = factor.Graph(), np.array([5e6, 5e6])
+    beacons, tag = graph.add_vectors(centre + 0.1 * np.eye(2)), graph.add_vectors(centre + 0.01)
+    graph.fix(beacons)
+    graph.add(factor.custom(lambda a, b, d: (a - b).square().sum() - d, tag, beacons, d=torch.full((2,), 0.01)), sigmas=1e-4)
+    np.testing.assert_allclose(graph.optimize()[tag], centre, atol=1e-6, rtol=0)
+
+
+def test_a_badly_conditioned_custom_graph_gets_float64s_covariance_in_float32():
+    odometry, found = random_poses(2, 60, turn=0.2).to(F32), []
+    for dtype in (F32, F64):
+        graph, x, _ = chain(odometry.to(dtype), 10, loops=True)
+        graph.add(factor.custom(lambda a, b: (b - a).phi, x[0], x[1]))
+        found.append(graph.optimize().covariance(x[-1]))
+    torch.testing.assert_close(found[0], found[1].float(), rtol=1e-4, atol=0)
+
+
 def chain(steps, prior_sigma, loops=False):
     graph = factor.Graph()
     x = graph.add_poses(len(steps) + 1, dim=2)
@@ -101,9 +118,16 @@ def test_the_covariances_along_a_chain_are_the_closed_form(steps, prior_sigma, d
 
 
 def test_a_small_variance_beside_huge_ones_is_not_cancelled_away():
-    graph, x, _ = chain(random_poses(2, 30, turn=0.3), [1e-3, 1e-3, 1e4])
-    found = graph.optimize().covariance(x)[0].diagonal()
-    assert found.tolist() == pytest.approx([1e-6, 1e-6, 1e8], rel=1e-3)
+    graph, x, anchor = chain(random_poses(2, 30, turn=0.3), 1.0)
+    graph.remove(anchor)
+    graph.add(factor.prior(x[15], Pose.identity(2)), sigmas=[0.01, 0.01, 1e6])
+    # It hangs from the one pose whose position is known, and is eliminated before it.
+    mast = graph.add_vectors([0.0, 0.0])
+    graph.add(factor.landmark_position(x[15], mast, [0, 0]), sigmas=0.01)
+    graph.add(factor.landmark_position(x[14], mast, [1, 1]), sigmas=1e3)
+    result = graph.optimize()
+    assert result.covariance(mast).trace().item() == pytest.approx(4e-4, rel=1e-4)
+    assert result.covariance(x)[15].trace().item() == pytest.approx(1e12, rel=1e-4)
 
 
 def test_a_covariance_that_has_no_digits_is_refused_with_the_cure():

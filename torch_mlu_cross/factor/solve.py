@@ -18,7 +18,6 @@ from .solver import diagnosis, digits, fit, gauge, implicit, linear
 from .solver.descent import Outcome, descend
 from .solver.options import Options
 from .solver.stopping import broken_rows
-from .sparse.compiled import one_blas_thread
 from .starts.choice import mix
 from .starts.geometric import understands
 from .starts.restarts import past_doubt
@@ -117,7 +116,7 @@ class _Attempt:
     def _run(self) -> Solution:
         problem = self.problem
         given = {space: values.detach().clone() for space, values in self.given.items()}
-        with torch.no_grad(), one_blas_thread():
+        with torch.no_grad():
             with problem.stopwatch("set-up"):
                 gauged, notes = gauge.fix(problem, given)
             solution = _solve(gauged, notes, given, self.options)

@@ -12,7 +12,6 @@ import torch
 
 from ..errors import GraphError, listed
 from ..problem.problem import Evaluation, Problem
-from ..sparse.compiled import one_blas_thread
 from ..sparse.inverse import SelectedInverse
 from .conditioning import TOLERANCE, condition_number, cure, perturbed
 from .descent import Outcome
@@ -32,7 +31,7 @@ class Covariances:
         if problem.is_constrained:
             raise GraphError("covariances are not available for a graph with hard constraints")
         self._problem, self._tolerance = problem, TOLERANCE[problem.form.dtype]
-        with one_blas_thread(), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             here = outcome.evaluation
             if here.jacobian is None:
                 here = problem.evaluate(here.state, jacobian=True)
@@ -115,5 +114,4 @@ class _Inverse:
 
     @functools.cached_property
     def _selected(self) -> SelectedInverse:
-        with one_blas_thread():
-            return SelectedInverse(self.solver.triangle)
+        return SelectedInverse(self.solver.triangle)

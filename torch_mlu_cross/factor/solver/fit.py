@@ -24,7 +24,8 @@ class Fit(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, here: Evaluation) -> "Fit":
         columns, _, factors = problem.parts
-        rows = [_live_rows(batch, problem.form.graphs) for batch in problem.batches]
+        graphs = problem.form.graphs
+        rows = [np.zeros((graphs, 0)), *(_live_rows(batch, graphs) for batch in problem.batches)]
         freedoms = factors.sum(np.concatenate(rows, 1)) - columns.sum(~problem.still)
         return cls(2 * factors.sum(here.costs), freedoms)
 

@@ -24,7 +24,6 @@ from ..model.table import State
 from ..problem.batch import FactorBatch
 from ..problem.compiled_batch import compiled
 from ..problem.problem import Problem
-from ..sparse.compiled import one_blas_thread
 from .descent import Outcome
 from .hessians import row_weights, split_multipliers
 from .sensitivity import Sensitivity
@@ -135,7 +134,7 @@ class _Solve(torch.autograd.Function):
             raise GraphError(
                 "a solve has first derivatives only, so create_graph=True cannot pass it"
             )
-        with one_blas_thread(), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             both = ctx.sensitivity(upstream[0].cpu().double().numpy())
         by_gradient, by_rows = (torch.from_numpy(x).to(upstream[0]) for x in both)
         return by_gradient, by_rows, None

@@ -93,14 +93,11 @@ class Resolution:
 
     def _resolved(self, step: Step) -> Step:
         rounding, problem = self.rounding, self.rounding.problem
-        columns, rows, _ = problem.parts
+        rows = problem.parts.rows
         image = ~problem.hard_rows * problem.times(rounding.evaluation, step.change)
         whole, beyond = rows.dot(image, image), rounding.beyond(image)
         share = np.where(self._matters & (whole > 0), rows.dot(beyond, beyond) / whole, 1.0)
-        # A variable that cannot take its step would only be rounded anew.
-        idle = columns.spread(self._matters) & (np.abs(step.change) < 0.25 * rounding.of_state)
         return step._replace(
-            change=np.where(idle, 0.0, step.change),
             decrement=share * step.decrement,
             predicted=step.predicted if problem.is_constrained else share * step.predicted,
         )

@@ -230,7 +230,7 @@ def nearest_rotations(matrices: np.ndarray) -> np.ndarray:
 def sum_by(labels: np.ndarray, count: int, x: np.ndarray) -> np.ndarray:
     """(graphs, count, ...) from (graphs, items, ...), by each item's label."""
     sums = np.zeros((len(x), count, *x.shape[2:]))
-    np.add.at(sums, (slice(None), labels), x)
+    np.add.at(sums.swapaxes(0, 1), labels, x.swapaxes(0, 1))
     return sums
 
 
@@ -245,7 +245,7 @@ def _isotropic(information: np.ndarray) -> np.ndarray:
     The mean information would lend a loose heading the weight of a tight roll and pitch.
     """
     variances = np.divide(1, information, out=np.zeros(information.shape), where=information > 0)
-    return (information > 0).sum(-1) / variances.sum(-1).clip(min=1e-300)
+    return np.sum(information > 0, -1) / variances.sum(-1).clip(min=1e-300)
 
 
 def _joined(parts: list[Links]) -> Links:

@@ -55,7 +55,7 @@ def recalled(problem: Problem, outcome: Outcome, state: State, doubtful: np.ndar
     ]
     rest = descend(replace(problem, batches=without, held=problem.held | scalars), moved, _ROUGH)
     # With the rest fixed, each stray is a part by itself, with a line search of its own.
-    alone = Structure(columns, problem.batches, ~strays.any(0))
+    alone = Structure(columns, problem.batches, ~columns.any_of(scalars))
     problem = replace(problem, structure=alone, held=problem.held | ~scalars)
     return descend(problem, rest.state, _ROUGH).state
 
