@@ -65,6 +65,26 @@ def test_a_ring_whose_headings_add_up_to_the_wrong_number_of_turns(dim, sides, f
     assert graph.optimize().cost <= (1 + 1e-6) * from_truth.cost
 
 
+@pytest.mark.parametrize(("loss", "off"), [(factor.Tukey(4), 500), (factor.GemanMcClure(3), 5e6)])
+def test_one_false_fix_does_not_drag_the_start_away(loss, off):
+    world = World(2, count=30, loops=0, sigma=0.01)
+    graph, truth = world.graph(), Pose(2.5, [100, 50]) + world.truth
+    fixes = truth.t + off * (torch.arange(30) == 7)[:, None]
+    graph.add(factor.gps(graph.poses, fixes), sigmas=0.5, loss=loss)
+    assert (graph.optimize()[graph.poses].t - truth.t).abs().max() < 0.5
+
+
+@both_dims
+def test_gps_written_by_hand_on_a_drive_due_west(dim):
+    graph, ahead = factor.Graph(), torch.eye(dim, dtype=F64)[0]
+    x, fixes = graph.add_poses(5, dim=dim), -2 * torch.arange(5)[:, None] * ahead
+    graph.add(factor.between(x[:-1], x[1:], Pose(torch.zeros(2 * dim - 3), 2 * ahead)), sigmas=0.05)
+    graph.add(factor.custom(lambda pose, at: pose.t - at, x, at=fixes), sigmas=0.5)
+    if dim == 3:
+        graph.add(factor.custom(lambda pose: pose.rotation_matrix()[2, :2], x))
+    assert graph.optimize().cost < 1e-12
+
+
 def test_an_easy_graph_pays_for_no_second_start(monkeypatch):
     monkeypatch.setattr(restarts, "Linkage", None)
     assert World(3, count=60, loops=60, sigma=0.02).graph().optimize().converged
@@ -131,6 +151,11 @@ def test_ranges_from_a_straight_line_put_a_beacon_to_one_side():
     graph.add(factor.between(x[:-1], x[1:], Pose(0.0, [1, 0])))
     graph.add(factor.range_only(x, beacon, (along - 1).hypot(torch.tensor(3.0))))
     assert graph.optimize()[beacon].abs().tolist() == pytest.approx([1, 3])
+    for side in (1, -1):
+        start = graph.guess().replace(beacon, [1.3, 2.5 * side])
+        assert graph.optimize(start, initialize=True)[beacon].tolist() == pytest.approx(
+            [1, 3 * side]
+        )
 
 
 @both_dims

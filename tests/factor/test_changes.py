@@ -209,6 +209,17 @@ def test_a_cameras_position_and_its_distortion_can_be_fixed_alone():
     assert not covariance[:3].any() and covariance.diagonal()[3:].all()
 
 
+def test_fixing_more_entries_leaves_those_that_are_fixed_already():
+    graph = factor.Graph()
+    v = graph.add_vectors(2, dim=3)
+    graph.add(factor.prior(v, [5, 5, 5]))
+    graph.fix(v[0], [1, 1, 1], entries=0)
+    graph.fix(v, [2, 2, 2], entries=1)
+    result = graph.optimize()
+    np.testing.assert_allclose(result[v], [[1, 2, 5], [5, 2, 5]])
+    assert result.covariance(v[:0]).shape == (0, 3, 3)
+
+
 def test_the_start_keeps_fixed_entries_and_they_have_a_gradient():
     world = World(2, count=5, loops=2, sigma=0.1)
 

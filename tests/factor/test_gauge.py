@@ -47,6 +47,19 @@ def test_a_hand_written_camera_gets_the_gauge_the_order_and_the_care_for_weak_po
     assert (point < camera).all()
 
 
+def test_a_camera_that_maps_the_world_to_itself_gets_them_too():
+    def as_in_opencv(camera, point, pixel):
+        return by_hand(scene.intrinsics[0], point, camera.inverse(), pixel)
+
+    scene, graph = Scene(cameras=4, points=30, views=3), factor.Graph()
+    x, points = graph.add_poses(scene.cameras.inverse()), graph.add_vectors(scene.points)
+    graph.add(factor.custom(as_in_opencv, x[scene.seer], points[scene.seen], pixel=scene.pixels))
+    result = graph.optimize()
+    assert len(result.notes) == 2 and result.cost == pytest.approx(
+        scene.graph(False).optimize().cost
+    )
+
+
 def test_two_scenes_that_share_only_a_lens_each_float():
     scene, graph = Scene(cameras=3, points=20, views=3), factor.Graph()
     lens = graph.add_vectors(scene.intrinsics[0])
@@ -98,7 +111,7 @@ def test_ranges_and_bearings_are_those_of_gtsam(dim):
         angles = [gtsam.Rot2(bearing).between(one).theta() for one in seen]
     else:
         angles = [np.arccos(one.point3() @ bearing) for one in seen]
-    errors = [first.range(point.numpy()) - 2, first.range(second) - 1, *angles]
+    errors = [first.range(point.numpy()) - 2, first.range(second.translation()) - 1, *angles]
     assert float(graph.cost()) == pytest.approx(0.5 * np.sum(np.square(errors)))
 
 

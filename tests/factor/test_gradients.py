@@ -32,8 +32,7 @@ def test_measurements_and_noise_with_residuals_left(dim, form):
     def solve(phi, t, noise):
         world.measured = Pose(phi, t)
         graph = world.graph(**{form: noise})
-        # At the default, whether the last step of 1e-10 is taken shows in finite differences.
-        result = graph.optimize(tolerance=0)
+        result = graph.optimize()
         assert result.cost > 0.005
         return result[graph.poses].vector()
 

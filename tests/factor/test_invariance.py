@@ -115,3 +115,23 @@ def test_a_stiff_wall_that_lets_go_does_not_pass_for_convergence():
     graph.add(factor.prior([v, v], [[-1e3], [1e3]]))
     graph.add(factor.custom(lambda x: 1e6 * (x - 1).relu(), v))
     assert graph.optimize()[v].item() == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("huge", [1e5, 1e8])
+def test_huge_rows_do_not_hide_a_small_one_of_the_same_factor(huge):
+    graph = factor.Graph()
+    a, b = graph.add_vectors([0.0]), graph.add_vectors([3.0])
+    graph.add(factor.custom(lambda a, b: torch.cat([a - huge, a + huge, b**3 - 1]), a, b))
+    assert graph.optimize()[b].item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+def test_an_answer_with_exact_zeros_converges_like_any_other(dtype):
+    graph = factor.Graph(dtype=dtype)
+    v, x = graph.add_vectors(3, dim=1), graph.add_poses(20, dim=2)
+    graph.add(factor.prior(v, [[0], [0.7], [1.4]]), sigmas=0.3)
+    graph.add(factor.between(v[:-1], v[1:], [0.7]), sigmas=0.05)
+    graph.add(factor.between(x[:-1], x[1:], Pose(0.0, [1.3, 0])), sigmas=0.05)
+    graph.add(factor.gps(x, np.arange(20)[:, None] * [-1.3, 0]))
+    result = graph.optimize()
+    assert result.converged and result.iterations < 10

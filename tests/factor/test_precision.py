@@ -9,7 +9,7 @@ import torch
 from torch_mlu_cross import factor
 from torch_mlu_cross.factor import GraphError, Pose
 
-from .worlds import F64, assert_same_poses, random_poses
+from .worlds import F64, World, assert_same_poses, random_poses
 
 F32 = torch.float32
 FIXES = [[450000.123, 5400000.456], [450001.123, 5400000.756]]
@@ -46,10 +46,22 @@ def test_a_float32_tensor_does_not_round_map_coordinates(how):
     assert float(graph.cost(result)) < 1e-6 and graph.optimize(result).initial_cost < 1e-6
 
 
+def test_float64_data_of_a_custom_factor_keeps_its_digits_though_the_state_is_small():
+    graph, start = factor.Graph(), np.array(FIXES[0])
+    v = graph.add_vectors(torch.zeros(2))
+    graph.add(factor.custom(lambda v, a, b: v - (b - a), v, a=start, b=start + 0.2), sigmas=0.02)
+    assert graph.cost().item() == pytest.approx(100) and graph.cost().dtype == F32
+    assert graph.optimize()[v].tolist() == pytest.approx([0.2, 0.2])
+    graph.add(factor.custom(torch.nn.Linear(2, 2), v))
+    assert "float32 has rounded some of the data" in graph.optimize().notes[0]
+
+
 def test_a_guess_keeps_map_coordinates_too():
     graph, _ = two_poses()
     v = graph.add_vectors(FIXES)
-    assert graph.guess()[v].tolist() == FIXES
+    assert graph.guess()[v].tolist() == FIXES == Pose(torch.zeros(2), FIXES).t.tolist()
+    graph, x = two_poses()
+    assert graph.guess().replace(x, Pose(0.0, FIXES))[x].t.tolist() == FIXES
 
 
 @pytest.mark.parametrize("custom", [False, True])
@@ -78,7 +90,12 @@ def test_custom_factors_are_solved_again_in_float64_where_float32_merges_points(
     graph, centre = factor.Graph(), np.array([5e6, 5e6])
     beacons, tag = graph.add_vectors(centre + 0.1 * np.eye(2)), graph.add_vectors(centre + 0.01)
     graph.fix(beacons)
-    graph.add(factor.custom(lambda a, b, d: (a - b).square().sum() - d, tag, beacons, d=torch.full((2,), 0.01)), sigmas=1e-4)
+    graph.add(
+        factor.custom(
+            lambda a, b, d: (a - b).square().sum() - d, tag, beacons, d=torch.full((2,), 0.01)
+        ),
+        sigmas=1e-4,
+    )
     np.testing.assert_allclose(graph.optimize()[tag], centre, atol=1e-6, rtol=0)
 
 
@@ -120,14 +137,11 @@ def test_the_covariances_along_a_chain_are_the_closed_form(steps, prior_sigma, d
 def test_a_small_variance_beside_huge_ones_is_not_cancelled_away():
     graph, x, anchor = chain(random_poses(2, 30, turn=0.3), 1.0)
     graph.remove(anchor)
-    graph.add(factor.prior(x[15], Pose.identity(2)), sigmas=[0.01, 0.01, 1e6])
-    # It hangs from the one pose whose position is known, and is eliminated before it.
-    mast = graph.add_vectors([0.0, 0.0])
-    graph.add(factor.landmark_position(x[15], mast, [0, 0]), sigmas=0.01)
-    graph.add(factor.landmark_position(x[14], mast, [1, 1]), sigmas=1e3)
-    result = graph.optimize()
-    assert result.covariance(mast).trace().item() == pytest.approx(4e-4, rel=1e-4)
-    assert result.covariance(x)[15].trace().item() == pytest.approx(1e12, rel=1e-4)
+    for at in (0, 15, 30):
+        anchor = graph.add(factor.prior(x[at], Pose.identity(2)), sigmas=[0.01, 0.01, 1e6])
+        found = graph.optimize().covariance(x)[at].diagonal()
+        assert found.tolist() == pytest.approx([1e-4, 1e-4, 1e12], rel=1e-6)
+        graph.remove(anchor)
 
 
 def test_a_covariance_that_has_no_digits_is_refused_with_the_cure():
@@ -194,6 +208,12 @@ def locate(points, pixels, information=None, custom=False):
 def in_view(*shape):
     points = torch.randn(*shape, 3, dtype=F64) + torch.tensor([0, 0, 6])
     return points, 500 * points[..., :2] / points[..., 2:] + torch.randn(*shape, 2)
+
+
+def test_a_prior_of_zero_weight_anchors_nothing():
+    graph = World(2).graph()
+    graph.add(factor.gps(graph.poses, [math.nan] * 2), information=torch.zeros(2, 2))
+    assert "held pose 0" in graph.optimize().notes[0]
 
 
 def test_an_undetermined_graph_fails_alone_and_is_named():

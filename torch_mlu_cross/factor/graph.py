@@ -179,7 +179,7 @@ class Graph:
                 )
         if values is not None:
             given = values[variables] if isinstance(values, Values) else values
-            self._contents.set_guess(selection, given)
+            self._contents.set_guess(selection, self._around_fixed(selection, given, chosen))
         selection.table.fix(selection.serials.ravel(), chosen)
 
     def free(self, variables: VariablesLike) -> None:
@@ -301,6 +301,20 @@ class Graph:
         if not found:
             raise GraphError(f"this graph has no {what}")
         return found[0]
+
+    def _around_fixed(self, selection: Selection, given: Any, chosen: list[int] | None) -> Any:
+        """`given`, but for the entries that are fixed already and are not among the `chosen`."""
+        table, variables = selection.table, Variables(selection)
+        if chosen is None:
+            return given
+        kept = table.fixed_entries()
+        kept[chosen] = False
+        if not kept[:, table.roster.slots_of(selection.serials)].any():
+            return given
+        old, new = (snapshot_of(x) for x in (self.guess(), self.guess().replace(variables, given)))
+        before, after = old.state[table.space], new.state[table.space]
+        merged = torch.where(torch.from_numpy(kept[:, None]).to(after.device), before, after)
+        return Values(new._replace(state={table.space: merged}))[variables]
 
     def _own(self, variables: VariablesLike, what: str) -> Selection:
         return self._contents.own(selection_of(variables, what))

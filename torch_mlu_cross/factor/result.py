@@ -97,7 +97,7 @@ class Result(Values):
         """
         scalars = self._scalars(variables)
         blocks = self._covariances.of_each(scalars.reshape(-1, scalars.shape[-1]))
-        return self._as_tensor(blocks.reshape(-1, *scalars.shape, scalars.shape[-1]))
+        return self._as_tensor(blocks.reshape(len(blocks), *scalars.shape, scalars.shape[-1]))
 
     def joint_covariance(self, *variables: VariablesLike) -> Tensor:
         """One covariance matrix over all these variables, in the order given."""

@@ -86,7 +86,9 @@ class _Attempt:
         coarse = digits.too_coarse_for(solution.problem, solution.outcome)
         if (coarse or digits.is_ill_conditioned(solution.outcome)) and self._widen():
             return self._narrowed(self._run())
-        if coarse:
+        if not coarse and self._contents.store.needs_float64:
+            solution.notes.append("float32 has rounded some of the data by over 0.01; use float64")
+        elif coarse:
             solution.notes.append(
                 f"float32 may be too coarse for the noise of {coarse}; use float64"
             )

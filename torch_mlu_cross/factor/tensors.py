@@ -8,9 +8,12 @@ from torch import Tensor
 
 from .errors import GraphError
 
+# Map coordinates and timestamps lose more than this in float32, and little else does.
+_COARSE = 0.01
+
 
 def as_float_tensor(value: Any, name: str, like: Tensor | None = None) -> Tensor:
-    """A floating tensor unchanged; anything else in the dtype of `like`, or else float64."""
+    """A floating tensor unchanged; anything else in the dtype of `like` if it fits, or float64."""
     if isinstance(value, Tensor):
         if value.is_complex():
             raise GraphError(f"{name} must be real, not {value.dtype}")
@@ -23,7 +26,15 @@ def as_float_tensor(value: Any, name: str, like: Tensor | None = None) -> Tensor
         tensor = torch.from_numpy(np.array(value, dtype=np.float64))
     except (TypeError, ValueError) as error:
         raise GraphError(f"{name} must be a tensor or numbers: {error}") from None
-    return tensor.to(like) if like is not None and like.is_floating_point() else tensor
+    if like is None or not like.is_floating_point():
+        return tensor
+    return tensor.to(like.device) if needs_float64(tensor) else tensor.to(like)
+
+
+def needs_float64(tensor: Tensor) -> bool:
+    """Whether numbers that have no noise to be judged by would visibly suffer in float32."""
+    exact = tensor.detach()
+    return exact.dtype == torch.float64 and bool(((exact - exact.float()).abs() > _COARSE).any())
 
 
 def require_finite(tensor: Tensor, name: str) -> None:

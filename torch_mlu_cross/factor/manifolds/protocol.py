@@ -85,6 +85,10 @@ class Space(Manifold):
         """`x` after the world has been scaled about its origin, and then moved by `pose`."""
         raise NotImplementedError
 
+    def placed(self, x: Tensor, inverted: bool) -> Tensor:
+        """`x`, or its inverse if it is a frame that is stored `inverted`. That is its own inverse."""
+        return self.local(x, self.zero_step(x)) if inverted and self.anchors else x
+
     def accept(self, value: Any, what: str) -> Any:
         """A user's value in the form that `unpack` gives, with its tensors still the user's."""
         tensor = as_float_tensor(value, what)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import GraphError
 from ..manifolds.groups import Transform, group_of
+from ..tensors import needs_float64
 
 
 class Format(NamedTuple):
@@ -111,6 +112,11 @@ class Feed:
     def epsilon(self) -> float:
         """That of the coarsest dtype in which rows were given."""
         return max(torch.finfo(layout.dtype).eps for layout in self._values)
+
+    @property
+    def needs_float64(self) -> bool:
+        wide = (layout for layout in self._values if layout.dtype == torch.float64)
+        return any(needs_float64(self._stacked(layout)) for layout in wide)
 
     def read(self, form: Format) -> Tensor:
         """A differentiable copy of all rows, (own axes, graphs, rows)."""

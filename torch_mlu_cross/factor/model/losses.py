@@ -131,5 +131,6 @@ def accept(loss: Any, form: Format) -> Loss | None:
             raise GraphError(
                 f"a loss and its slope must be finite and not negative, but at a square of "
                 f"{square:g} {function.name} is {value:g} with the slope {rate:g}"
+                + ("; clamp what goes into the unused side of a where" if math.isnan(rate) else "")
             )
     return custom

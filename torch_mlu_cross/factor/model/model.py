@@ -16,10 +16,12 @@ class Symmetry(NamedTuple):
     Attributes:
         moving: the arguments that are part of the world, and move with it. The others, such as a
             camera's intrinsics or the subject of a prior, have to stay as they are.
+        inverted: the frames among them map the world to themselves, as OpenCV's cameras do.
     """
 
     motions: Motion
     moving: tuple[int, ...]
+    inverted: bool = False
 
 
 # The residual pins all its arguments.

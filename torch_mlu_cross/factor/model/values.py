@@ -7,6 +7,7 @@ import torch
 
 from ..errors import GraphError
 from ..manifolds.protocol import Space
+from ..tensors import needs_float64
 from .feed import Datum, Format, Layout, components_first, spread, stack
 from .table import Roster, State
 from .variables import VariablesLike, are_variables, selection_of
@@ -41,9 +42,12 @@ class Values:
         """A copy in which `variables` have the `new` values, such as a plan shifted by a step."""
         rosters, state, batched = self._snapshot
         space, slots = locate(rosters, variables)
-        old, what = state[space], "the new value"
-        form = Format(old.shape[1], True, old.dtype, old.device)
+        what = "the new value"
         datum = Datum.of(space.accept(new, what), 1, new)
+        if state[space].dtype != torch.float64 and needs_float64(stack([datum.value])):
+            state = {own: values.double() for own, values in state.items()}
+        old = state[space]
+        form = Format(old.shape[1], True, old.dtype, old.device)
         layout = Layout.of(datum, slots.shape, form, what)
         rows = space.normalized(components_first(spread(stack([datum.value]), layout, form)))
         changed = old.index_copy(2, torch.tensor(slots.ravel(), device=old.device), rows)

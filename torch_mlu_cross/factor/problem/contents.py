@@ -18,6 +18,7 @@ from ..model.feed import Datum, Format, Layout, components_first, spread, stack,
 from ..model.table import Roster, Selection, State, Table
 from ..model.values import Snapshot
 from ..model.variables import Ids
+from ..tensors import needs_float64
 from .precision import Precision
 from .prepared import Entry, inputs_of
 from .store import AddedFactors, FactorStore
@@ -25,9 +26,6 @@ from .store import AddedFactors, FactorStore
 if TYPE_CHECKING:
     from .problem import Problem
     from .structure import Structure
-
-# A guess has no noise to judge its rounding by. Map coordinates lose more than this in float32.
-_COARSE_GUESS = 0.01
 
 
 class Contents:
@@ -92,7 +90,7 @@ class Contents:
         if trusted.dtype != bool or trusted.shape not in ((), measurement.shape):
             raise GraphError(f"trusted must be a bool or {measurement.shape} of them")
         self.precision.observe(measurement.data.values())
-        size = measurement.size or self._residual_size(measurement)
+        size = measurement.size or _residual_size(measurement, self.precision.format())
         chosen = None if hard else noise.choose(size, **noise_forms) or measurement.noise
         entry = Entry(
             replace(measurement, arguments=arguments, size=size, noise=chosen),
@@ -123,17 +121,25 @@ class Contents:
         )
 
     def working_format(self, values: Snapshot | None) -> Format:
-        """That in which to linearise: float64 wherever nobody could tell, as it costs a CPU little."""
+        """That in which to linearise.
+
+        It is float64 wherever nobody could tell, as that costs a CPU little. A user's function can
+        tell, so it gets float64 only for data that needs it, and only if it accepts that.
+        """
         form = self.result_format(values)
-        is_seen = self.precision.is_chosen or self.store.is_opaque or backends.chosen()
-        return form if is_seen or form.device.type != "cpu" else form._replace(dtype=torch.float64)
+        wide = form._replace(dtype=torch.float64)
+        if form == wide or self.precision.is_chosen or backends.chosen():
+            return form
+        if form.device.type == "cpu" and not self.store.is_opaque:
+            return wide
+        return wide if self.store.needs_float64 and self._accepts(wide) else form
 
     def guess(self) -> Snapshot:
         form = self.precision.format()
         state = self.state(None, form)
         if not self.precision.is_chosen and form.dtype == torch.float32:
             exact = self.state(None, form._replace(dtype=torch.float64, device=torch.device("cpu")))
-            if any(((x - x.float()).abs() > _COARSE_GUESS).any() for x in exact.values()):
+            if any(map(needs_float64, exact.values())):
                 state = {space: x.to(form.device) for space, x in exact.items()}
         return Snapshot(self.rosters, state, form.batched)
 
@@ -194,19 +200,28 @@ class Contents:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_structure": None}
 
-    def _residual_size(self, measurement: Measurement) -> int:
-        """The length of a custom residual, from one call."""
-        form, model = self.precision.format(), measurement.model
-        if not measurement.count:
-            raise GraphError(f"{model.name}: there are no variables to apply it to")
-        with torch.no_grad():
-            data = [
-                components_first(spread(stack([datum.value]), layout, form)[:1, :1])
-                for datum, layout in inputs_of(replace(measurement, noise=None), form)
-            ]
-            spaces = [argument.table.space for argument in measurement.arguments]
-            points = [space.identity().to(form.device, form.dtype) for space in spaces]
-            size = len(model.residual(*(x[:, None, None] for x in points), *data))
-        if size == 0:
-            raise GraphError(f"{model.name} returned an empty residual")
-        return size
+    def _accepts(self, form: Format) -> bool:
+        try:
+            for entry in self.store.one_of_each_batch():
+                _residual_size(entry.measurement, form)
+        except (RuntimeError, TypeError):  # As from a float32 network.
+            return False
+        return True
+
+
+def _residual_size(measurement: Measurement, form: Format) -> int:
+    """The length of a custom residual, from one call."""
+    model = measurement.model
+    if not measurement.count:
+        raise GraphError(f"{model.name}: there are no variables to apply it to")
+    with torch.no_grad():
+        data = [
+            components_first(spread(stack([datum.value]), layout, form)[:1, :1])
+            for datum, layout in inputs_of(replace(measurement, noise=None), form)
+        ]
+        spaces = [argument.table.space for argument in measurement.arguments]
+        points = [space.identity().to(form.device, form.dtype) for space in spaces]
+        size = len(model.residual(*(x[:, None, None] for x in points), *data))
+    if size == 0:
+        raise GraphError(f"{model.name} returned an empty residual")
+    return size

@@ -157,6 +157,11 @@ class PreparedBatch:
     def first(self) -> Entry:
         return next(iter(self.entries.values()))
 
+    @property
+    def data(self) -> list[Feed]:
+        """The feeds but for the noise's."""
+        return self._feeds[: len(self.first.measurement.data)]
+
     def _rows(self) -> _Rows:
         numbers = list(self.entries) if self._joined is None else self._unjoined
         if self._joined is None or numbers:

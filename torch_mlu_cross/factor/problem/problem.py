@@ -11,6 +11,7 @@ import numpy as np
 
 from ..manifolds.protocol import Motion
 from ..model.feed import Format
+from ..model.model import ABSOLUTE
 from ..model.table import State
 from ..sparse import products
 from ..sparse.analysis import Analysis
@@ -83,6 +84,11 @@ class Problem:
         return any(batch.is_opaque for batch in self.batches)
 
     @property
+    def is_weighted(self) -> bool:
+        """Whether a loss or weights scale the rows, which then differ from one evaluation to the next."""
+        return any(batch.loss or batch.weights is not None for batch in self.batches)
+
+    @property
     def parts(self) -> Parts:
         return self.structure.parts
 
@@ -110,7 +116,7 @@ class Problem:
         """
         points = np.zeros(len(self.structure.columns), bool)
         for batch, own in self.with_columns():
-            motions, moving = batch.symmetry or (Motion.NONE, ())
+            motions, moving, _ = batch.symmetry or ABSOLUTE
             if Motion.SCALE in motions and any(batch.spaces[k].anchors for k in moving):
                 points[own[:, [k for k in moving if batch.spaces[k].is_position]]] = True
         return points & ~self.structure.fixed

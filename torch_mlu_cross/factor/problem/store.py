@@ -109,7 +109,15 @@ class FactorStore:
 
     @property
     def is_opaque(self) -> bool:
-        return any(batch.first.is_opaque for batch in self._batches.values())
+        return any(entry.is_opaque for entry in self.one_of_each_batch())
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether any datum would visibly suffer in float32."""
+        return any(feed.needs_float64 for batch in self._batches.values() for feed in batch.data)
+
+    def one_of_each_batch(self) -> list[Entry]:
+        return [batch.first for batch in self._batches.values()]
 
     def __getstate__(self) -> dict[str, Any]:
         # Its keys hash by the addresses of functions, which another process does not share.

@@ -28,6 +28,8 @@ from .stopping import Stopping
 _CONTRACTION = 0.9
 # A minimum is far off while a step expects to remove this share of the cost.
 _FAR = 0.5
+# The last step's gain is usually this far below the tolerance.
+_OVERSHOOT = 1e-2
 _BELOW_TOLERANCE = "a further step would gain less than the tolerance"
 
 
@@ -130,7 +132,7 @@ class _Descent:
         if not problem.is_constrained:
             step = self.secants.improve(step, solver, last_decrement)
         plain = (step.predicted == predicted) & (not self.proposals.reused)
-        rounding = self.rounding = Rounding(problem, here)
+        rounding = self.rounding = Rounding(problem, here, self.rounding)
         resolution = Resolution(rounding, step, solver.curvature)
         step, feasible = resolution.step, stopping.is_feasible(rounding)
         return _Proposal(
@@ -147,10 +149,16 @@ class _Descent:
     def _search(self, proposal: _Proposal) -> Move:
         undamped, negligible = proposal.undamped, proposal.negligible
         step, resolution = proposal.step, proposal.resolution
-        # A negligible step is taken unconfirmed only for a tolerance that is finer than rounding.
-        wanted = ~negligible | (self.options.target * proposal.cost < resolution.of_cost)
+        # A negligible step is taken unconfirmed only for a tolerance that reaches down to rounding.
+        wanted = ~negligible | (
+            _OVERSHOOT * self.options.target * proposal.cost < resolution.of_cost
+        )
+        # A probe may be the last step, so it must not break constraints for no gain.
+        wanted &= ~(self.probing & proposal.feasible & self.problem.is_constrained)
         demanding = self.wary & (step.decrement > _FAR * proposal.cost)
         is_whole = negligible | demanding | self.proposals.reused
+        # Half a step leaves half of a violation, where more damping would leave none.
+        is_whole |= ~undamped & self.problem.is_constrained
         search = Search(
             moving=self.stopping.running & (undamped | ~negligible),
             final=negligible & undamped,
@@ -167,7 +175,12 @@ class _Descent:
         settled = move.unconfirmed & stayed & proposal.undamped & (not self.proposals.reused)
         stuck = (self.probing & stayed) | self.damping.is_exhausted
         unmet = (settled | stuck) & ~proposal.feasible
+        if unmet.any():
+            # If the linearised constraints can be met, a well damped step may yet do only that.
+            mended = stopping.is_feasible(proposal.resolution.rounding, proposal.step)
+            unmet &= ~mended | self.damping.is_exhausted
         stopping.stop(unmet, "failed", "no step brings the constraints closer to being met")
+        settled, stuck = settled & proposal.feasible, stuck & proposal.feasible
         stopping.stop(settled, "converged", "the cost has settled to rounding error")
 
         stalled = self.probing & (move.gain.value <= self.options.target * proposal.cost)

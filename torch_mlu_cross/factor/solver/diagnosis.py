@@ -69,6 +69,8 @@ def check(problem: Problem, outcome: Outcome) -> None:
             f"the factors do not determine {listed(names)}: add a measurement or a prior, or fix a "
             f"variable{free_motions(problem, here, graph, loose[graph])}"
         )
+        if any(batch.loss for batch in problem.batches):
+            message += ". A loss may have left their factors no weight; if so, start nearer"
         if loose.any(1).all():
             raise UnderconstrainedError(message, tuple(names))
         outcome.reasons[graph], outcome.messages[graph] = "failed", message

@@ -5,7 +5,7 @@ a piece. A piece floats unless one of its variables is pinned: fixed, or needed 
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -26,11 +26,13 @@ class Pieces(NamedTuple):
         of_column: the piece of each block column, or -1 if no factor moves it.
         motions: for each piece, those that all its factors ignore.
         pinned: the block columns that some factor needs still.
+        inverted: those that are frames stored as the inverse of their place in the world.
     """
 
     of_column: np.ndarray
     motions: np.ndarray
     pinned: np.ndarray
+    inverted: np.ndarray
 
 
 def fix(problem: Problem, state: State, solved: State | None = None) -> tuple[Problem, list[str]]:
@@ -71,8 +73,10 @@ def rests_on_a_trial(gauged: Problem, problem: Problem) -> bool:
 
 def pieces_of(problem: Problem) -> Pieces:
     """For a problem that has been through `fix`."""
-    symmetries = [batch.symmetry for batch in problem.batches]
-    return problem.structure.derived("pieces", symmetries, lambda: _find_pieces(problem))
+    # A factor that has no weight in any graph ties and pins nothing.
+    live = [slice(None) if b.muted is None else (~b.muted.all(0)).tolist() for b in problem.batches]
+    inputs = [batch.symmetry for batch in problem.batches], live
+    return problem.structure.derived("pieces", inputs, lambda: _find_pieces(problem, live))
 
 
 def _with_symmetries(problem: Problem, state: State, exactly: bool) -> Problem:
@@ -86,16 +90,18 @@ def _with_symmetries(problem: Problem, state: State, exactly: bool) -> Problem:
     return replace(problem, batches=batches)
 
 
-def _find_pieces(problem: Problem) -> Pieces:
+def _find_pieces(problem: Problem, live: list[Any]) -> Pieces:
     count = len(problem.structure.columns)
-    moves, pinned = np.zeros(count, bool), np.zeros(count, bool)
+    # Whether a column moves as it is stored, and whether it moves inverted.
+    moves, pinned = np.zeros((2, count), bool), np.zeros(count, bool)
     links, ignored = [np.zeros((2, 0), np.int64)], []
-    for batch, own in problem.with_columns():
+    for (batch, every), which in zip(problem.with_columns(), live, strict=True):
         assert batch.symmetry
-        motions, moving = batch.symmetry
+        (motions, moving, inverted), own = batch.symmetry, every[which]
         pinned[np.delete(own, moving, 1)] = True
         if moving:
-            moves[own[:, moving]] = True
+            for k in moving:
+                moves[int(inverted and bool(batch.spaces[k].anchors)), own[:, k]] = True
             links += [own[:, [moving[0], other]].T for other in moving[1:]]
             ignored.append((own[:, moving[0]], motions))
     first, second = np.concatenate(links, 1)
@@ -105,7 +111,7 @@ def _find_pieces(problem: Problem) -> Pieces:
     of_piece = np.full(number, Motion.SIMILARITY.value)
     for touched, motions in ignored:
         of_piece[labels[touched]] &= motions.value
-    return Pieces(np.where(moves, labels, -1), of_piece, pinned)
+    return Pieces(np.where(moves.any(0), labels, -1), of_piece, pinned | moves.all(0), moves[1])
 
 
 def _hold_scales(
@@ -126,10 +132,12 @@ def _hold_scales(
     for centre in np.flatnonzero(pinned[own] & grows[piece]):
         others = np.flatnonzero((piece == piece[centre]) & ~pinned[own])
         if len(others):
-            x, about = take(state[space], others), state[space][:, :, centre, None]
+            x, inverted = take(state[space], others), pieces.inverted[own[centre]]
+            about = space.placed(state[space][:, :, centre, None], inverted)
             # Doubling about c is doubling about the origin, and then a shift by -c.
             shift = torch.cat([-about[:dim], torch.zeros_like(about[dim:])])
-            steps = space.local(x, space.moved(x, shift, 2.0))[:dim].abs()
+            doubled = symmetry.moved_with_world(space, 2.0, inverted, x, shift)
+            steps = space.local(x, doubled)[:dim].abs()
             best = steps.permute(1, 2, 0).flatten(1).argmax(1).cpu().numpy()
             chosen = own[others[best // dim]]
             held[np.arange(len(held)), columns.starts[chosen] + best % dim] = True

@@ -17,7 +17,7 @@ class Options:
     """
     Attributes:
         differentiable: a gradient of the solution is wanted.
-        each_factor: a step must be negligible for the factors one by one, and not only in sum.
+        each_row: a step must be negligible for the residuals one by one, and not only in sum.
         wary: far from a minimum, Gauss-Newton gives way to damping unless its step is as predicted.
     """
 
@@ -31,7 +31,7 @@ class Options:
     initialize: bool = False
     robust: bool = False
     differentiable: bool = False
-    each_factor: bool = True
+    each_row: bool = True
     wary: bool = False
 
     def __post_init__(self) -> None:
@@ -50,7 +50,7 @@ class Options:
     def rough(cls, max_iterations: int, tolerance: float) -> "Options":
         """For a descent whose result is only a start."""
         return cls(
-            "gauss-newton", max_iterations, tolerance, elimination="cholesky", each_factor=False
+            "gauss-newton", max_iterations, tolerance, elimination="cholesky", each_row=False
         )
 
     @property

@@ -25,8 +25,9 @@ class Step(NamedTuple):
     multipliers: np.ndarray | None = None
     penalties: np.ndarray | None = None
 
-    def merits(self, problem: Problem, evaluation: Evaluation) -> np.ndarray:
-        """Each factor's cost or, for a constraint, the l1 penalty under which this step descends."""
+    def merit(self, problem: Problem, evaluation: Evaluation) -> np.ndarray:
+        """Each part's cost, with the l1 penalty on its constraints under which this step descends."""
+        cost = problem.parts.factors.sum(evaluation.costs)
         if self.penalties is None:
-            return evaluation.costs
-        return evaluation.costs + problem.sum_by_factor(self.penalties * abs(evaluation.residuals))
+            return cost
+        return cost + problem.parts.rows.dot(self.penalties, np.abs(evaluation.residuals))

@@ -60,11 +60,9 @@ class Search(NamedTuple):
 def line_search(solver: LinearSolver, resolution: Resolution, search: Search) -> Move:
     """Along the resolution's step, from its evaluation."""
     origin, step = resolution.rounding.evaluation, resolution.step
-    problem, (columns, _, factors) = solver.problem, solver.problem.parts
+    problem, columns = solver.problem, solver.problem.parts.columns
     length, unconfirmed = search.moving.astype(float), np.zeros(search.moving.shape, bool)
-    merit = factors.sum(step.merits(problem, origin))
-    # Under a loss or weights, the residuals of two evaluations are not on one scale.
-    is_plain = not any(batch.loss or batch.weights is not None for batch in problem.batches)
+    merit = step.merit(problem, origin)
     sufficient = np.where(search.demanding, _GOOD, _SUFFICIENT)
 
     def judge(trial: Evaluation) -> tuple[Gain, np.ndarray, np.ndarray]:
@@ -72,7 +70,7 @@ def line_search(solver: LinearSolver, resolution: Resolution, search: Search) ->
         gain, due = resolution.gain(trial), sufficient * length * step.predicted.clip(min=0)
         confirmed = (gain.value >= due) & (gain.value >= gain.error)
         open_ = ~confirmed & (gain.value + gain.error >= due)
-        reached = factors.sum(step.merits(problem, trial))
+        reached = step.merit(problem, trial)
         passes = np.where(search.final, reached <= merit, confirmed)
         passes |= open_ & search.trusted & (reached <= search.ceiling)
         return gain, (length > 0) & ~passes, (length > 0) & open_
@@ -84,7 +82,7 @@ def line_search(solver: LinearSolver, resolution: Resolution, search: Search) ->
         trial = problem.evaluate(problem.move(origin.state, change), with_jacobian)
         gain, failed, open_ = judge(trial)
         bent = failed & ~search.final & ~search.demanding
-        if bent.any() and (problem.is_constrained or is_plain):
+        if bent.any() and (problem.is_constrained or not problem.is_weighted):
             back = _second_order_correction(solver, origin, trial, change)
             state = problem.move(trial.state, np.where(columns.spread(bent), back, 0.0))
             trial = problem.evaluate(state, jacobian=False)

@@ -1,8 +1,8 @@
 """When a descent is over, and why.
 
 A step is negligible if it would gain less than `tolerance` of the cost. One huge cost could hide all
-the rest from that test, so the step must also be negligible for the factors one by one, each against
-its own cost.
+the rest from that test, so the step must also be negligible for the rows one by one, each against
+its own residual.
 """
 
 import numpy as np
@@ -12,8 +12,8 @@ from .options import Options
 from .rounding import Rounding
 from .step import Step
 
-# Factors one by one get this many times the tolerance: their costs scatter about their mean.
-_SCATTER = 10
+# Rows one by one get this many times the tolerance: their squares scatter far about their mean.
+_SCATTER = 30
 # Where no step helps, a gradient step that would gain less than this share counts as none.
 _FLAT = 1e-6
 # A constraint is met within this many times its rounding, which the step's own error adds to.
@@ -41,17 +41,20 @@ class Stopping:
         worst = np.arange(len(rank)), rank.argmax(1)
         return self._reasons[worst], self._messages[worst]
 
-    def is_feasible(self, rounding: Rounding) -> np.ndarray:
-        problem = self._problem
+    def is_feasible(self, rounding: Rounding, after: Step | None = None) -> np.ndarray:
+        """Whether the constraints are met or, by their linearisation, would be `after` a step."""
+        problem, here = self._problem, rounding.evaluation
         if not problem.is_constrained:
             return np.ones(self.running.shape, bool)
-        broken = broken_rows(rounding.evaluation, rounding, self._options.constraint_tolerance)
+        if after is not None:
+            here = here._replace(residuals=here.residuals + problem.times(here, after.change))
+        broken = broken_rows(here, rounding, self._options.constraint_tolerance)
         return ~problem.parts.rows.any(broken)
 
     def is_negligible(self, step: Step, rounding: Rounding, tolerance: float) -> np.ndarray:
         columns, _, factors = self._problem.parts
         small = step.decrement <= tolerance * factors.sum(rounding.evaluation.costs)
-        if self._options.each_factor and (small & self.running).any():
+        if self._options.each_row and (small & self.running).any():
             small &= self._relative_change(step.change, rounding) <= _SCATTER * tolerance
         return small | (columns.max(np.abs(step.change), 0.0) <= self._options.step_tolerance)
 
@@ -84,23 +87,26 @@ class Stopping:
             )
 
     def _relative_change(self, change: np.ndarray, rounding: Rounding) -> np.ndarray:
-        """The mean over each part's factors of `|J change|^2 / |r|^2`, less what rounding explains.
+        """The mean over each part's rows of `(J change)^2 / r^2`, less what rounding explains.
 
-        A factor that happens to fit is held against a typical residual instead: the geometric mean,
-        which a few huge ones cannot move far. That is capped at the factor's own scale, `|J| |x|`.
+        A row that happens to fit is held against a typical residual instead: the geometric mean,
+        which a few huge ones cannot move far. That is capped at the row's own scale, `|J| |x|`.
+        Beside a constraint, whose price ties the rows together, whole factors stand in for them.
         """
-        problem, factors, here = self._problem, self._problem.parts.factors, rounding.evaluation
-
-        def by_factor(rows: np.ndarray) -> np.ndarray:
-            return problem.sum_by_factor(~problem.hard_rows * rows**2)
-
-        changes = by_factor(rounding.beyond(problem.times(here, change)))
-        squares = by_factor(rounding.beyond(here.residuals))
-        logs = np.log(squares, where=squares > 0, out=np.zeros(squares.shape))
-        typical = np.exp(factors.sum(logs) / np.maximum(factors.sum(squares > 0), 1))
-        usual = np.minimum(factors.spread(typical), by_factor(rounding.scales))
-        ratios = np.where(changes > 0, changes / np.maximum(squares, usual), 0.0)
-        return factors.sum(ratios) / np.maximum(factors.sum(np.ones(ratios.shape)), 1)
+        problem, rows, here = self._problem, self._problem.parts.rows, rounding.evaluation
+        changes = ~problem.hard_rows * rounding.beyond(problem.times(here, change))
+        sizes = ~problem.hard_rows * rounding.beyond(here.residuals)
+        scales = rounding.scales
+        if problem.is_constrained:
+            rows = problem.parts.factors
+            changes, sizes, scales = (
+                np.sqrt(problem.sum_by_factor(x**2)) for x in (changes, sizes, scales)
+            )
+        logs = np.log(sizes, where=sizes > 0, out=np.zeros(sizes.shape))
+        typical = np.exp(rows.sum(logs) / np.maximum(rows.sum(sizes > 0), 1))
+        usual = np.minimum(rows.spread(typical), scales)
+        ratios = np.where(changes > 0, changes / np.maximum(sizes, usual), 0.0)
+        return rows.dot(ratios, ratios) / np.maximum(rows.sum(np.ones(ratios.shape)), 1)
 
 
 def broken_rows(here: Evaluation, rounding: Rounding, tolerance: float) -> np.ndarray:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor
 
-from ..manifolds.protocol import Motion
+from ..manifolds.protocol import Motion, Space
 from ..model.model import ABSOLUTE, Symmetry
 from ..model.table import State
 from ..problem.batch import FactorBatch
@@ -33,10 +33,13 @@ def by_trial(batch: FactorBatch, state: State, dims: Collection[int], exactly: b
     assert dim
     trial = _Trial(batch, state, dim, exactly)
     for moving in _subsets(batch, sorted(k for k in movable if spaces[k].world_dim == dim)):
-        if trial.is_unchanged(moving, scale=1.0):
-            # A wall that nothing touches is zero at any scale, and is no camera for that.
-            scales = (exactly or bool(trial.before.any())) and trial.is_unchanged(moving, _SCALE)
-            return Symmetry(Motion.SIMILARITY if scales else Motion.RIGID, moving)
+        may_invert = len(moving) > 1 and any(spaces[k].anchors for k in moving)
+        for inverted in (False, True)[: 1 + may_invert]:
+            rigid = Symmetry(Motion.RIGID, moving, inverted)
+            if trial.is_unchanged(rigid, scale=1.0):
+                # A wall that nothing touches is zero at any scale, and is no camera for that.
+                scales = (exactly or bool(trial.before.any())) and trial.is_unchanged(rigid, _SCALE)
+                return rigid._replace(motions=Motion.SIMILARITY) if scales else rigid
     return ABSOLUTE
 
 
@@ -48,6 +51,11 @@ def _subsets(batch: FactorBatch, movable: list[int]) -> Iterator[tuple[int, ...]
         return
     for count in range(len(movable), 0, -1):
         yield from itertools.combinations(movable, count)
+
+
+def moved_with_world(space: Space, scale: float, inverted: bool, x: Tensor, pose: Tensor) -> Tensor:
+    """`Space.moved`, for frames that may be stored `inverted`."""
+    return space.placed(space.moved(space.placed(x, inverted), pose, scale), inverted)
 
 
 class _Trial:
@@ -65,10 +73,13 @@ class _Trial:
         epsilon = torch.finfo(moved.dtype).eps
         self._slack = epsilon**0.4 * (moved + typical) + 8 * epsilon * self.before.abs()
 
-    def is_unchanged(self, moving: tuple[int, ...], scale: float) -> bool:
+    def is_unchanged(self, symmetry: Symmetry, scale: float) -> bool:
+        _, moving, inverted = symmetry
         pairs = enumerate(zip(self._batch.spaces, self._arguments, strict=True))
         moved = [
-            mapped(functools.partial(s.moved, scale=scale), x, self._pose) if k in moving else x
+            mapped(functools.partial(moved_with_world, s, scale, inverted), x, self._pose)
+            if k in moving
+            else x
             for k, (s, x) in pairs
         ]
         return not ((self._residuals(moved) - self.before).abs() > self._slack).any()

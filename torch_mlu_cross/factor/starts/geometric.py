@@ -13,12 +13,14 @@ from ..solver.descent import descend
 from ..solver.options import Options
 from . import chordal, landmarks
 from .alignment import aligned
-from .choice import best
+from .choice import best, mix
 from .intersection import intersected
 from .links import Linkage, measures_positions
 from .restarts import started_anew
 
 _TRIAL = Options.rough(max_iterations=8, tolerance=1e-5)
+# Noise alone can make a cost this many times its mirror image's.
+_AS_GOOD = 2
 
 
 def from_measurements(problem: Problem, given: State) -> State:
@@ -27,7 +29,11 @@ def from_measurements(problem: Problem, given: State) -> State:
     placed = intersected(problem, state)
     if placed is given:
         return given
-    state = best(problem, [state] if placed is state else [state, placed])
+    if placed is not state:
+        # Ranges from a line or a plane fit a mirror image as well, so the guess has the first say.
+        trials = [descend(problem, one, _TRIAL) for one in (state, placed)]
+        guessed, found = (problem.parts.factors.sum(one.evaluation.costs) for one in trials)
+        state = mix(problem, guessed <= _AS_GOOD * found, trials[0].state, trials[1].state)
     candidates = [state]
     if can_grow(problem):
         # Landmarks close loops that chordal rotations cannot see.

@@ -118,6 +118,13 @@ def _landmark_blocks(links: Links) -> np.ndarray:
 
 def _orthonormal(matrices: np.ndarray) -> np.ndarray:
     """The nearest matrices with orthonormal columns: `X (X'X)^(-1/2)`."""
+    if matrices.shape[-1] == 2:
+        # For M = X'X and s^2 = det M, that root is adj(M + s I) / (s sqrt(trace M + 2 s)).
+        x, y = np.ascontiguousarray(matrices.transpose(3, 2, 0, 1))
+        xx, xy, yy = (x * x).sum(0), (x * y).sum(0), (y * y).sum(0)
+        s = np.sqrt(np.maximum(xx * yy - xy * xy, 1e-14 * (xx + yy) ** 2 + 1e-200))
+        columns = np.stack([(yy + s) * x - xy * y, (xx + s) * y - xy * x])
+        return np.nan_to_num(columns / (s * np.sqrt(xx + yy + 2 * s))).transpose(2, 3, 1, 0)
     squares, axes = np.linalg.eigh(np.nan_to_num(matrices.swapaxes(2, 3) @ matrices))
     lengths = np.sqrt(np.maximum(squares, 1e-14 * squares[..., -1:] + 1e-300))
     return matrices @ (axes / lengths[..., None, :]) @ axes.swapaxes(2, 3)

@@ -2,15 +2,18 @@
 
 import numpy as np
 import torch
+from scipy.spatial.transform import Rotation
 
+from ..model.model import ABSOLUTE
 from ..model.table import State
 from ..pose import Poses
 from ..problem.problem import Problem
 from ..solver.descent import Outcome, descend
 from ..solver.fit import Fit
 from ..solver.options import Options
-from .choice import mix
-from .links import Linkage
+from . import chordal
+from .choice import best, mix
+from .links import Layout, Linkage, sum_by
 from .relaxation import relaxed
 from .strays import recalled
 
@@ -31,7 +34,7 @@ def past_doubt(
 
     Each goes on from the last, even if that was worse, until one ends where it did.
     """
-    best = last = outcome
+    kept = last = outcome
     for _ in range(_MOST_STARTS):
         with problem.stopwatch("initialisation"):
             again = _another_start(problem, given, start, last)
@@ -39,14 +42,14 @@ def past_doubt(
             break
         start, before, last = again, _costs(problem, last), descend(problem, again, options)
         now = _costs(problem, last)
-        better = now < (1 - _DISTINCT) * _costs(problem, best)
+        better = now < (1 - _DISTINCT) * _costs(problem, kept)
         if better.all():
-            best = last
+            kept = last
         elif better.any():
-            best = descend(problem, mix(problem, better, last.state, best.state), options)
+            kept = descend(problem, mix(problem, better, last.state, kept.state), options)
         if not (np.abs(now - before) > _DISTINCT * before).any():
             break
-    return best
+    return kept
 
 
 def _costs(problem: Problem, outcome: Outcome) -> np.ndarray:
@@ -63,6 +66,10 @@ def _another_start(problem: Problem, given: State, start: State, outcome: Outcom
     turns = columns.join({space: _turns(space, start[space], solved[space]) for space in spaces})
     doubtful = costly | (problem.parts.columns.max(turns, 0.0) > _TURNED)
     state = (doubtful.any() and started_anew(problem, given, outcome, doubtful)) or solved
+    if costly.any() and any(
+        b.model.symmetry is None and b.symmetry == ABSOLUTE for b in problem.batches
+    ):
+        state = mix(problem, costly, _turned(problem, given, state), state)
     if costly.any() and problem.points.any():
         state = recalled(problem, outcome, state, costly)
     return None if state is solved else state
@@ -84,6 +91,31 @@ def started_anew(
             )
             state = linkage.state(relaxed(linkage, linkage.layout(solved), per_pose), state, nodes)
     return None if state is solved else state
+
+
+def _turned(problem: Problem, given: State, solved: State) -> State:
+    """The odometry's shape where the solved poses are, at the best of a few orientations.
+
+    This is for a custom factor that places poses in the world, since no start can read it.
+    """
+    shape, candidates = dict(given), []
+    spaces = [space for space in given if isinstance(space, Poses)]
+    for space in spaces:
+        if (found := chordal.frames(problem, given, space)) is not None:
+            shape[space] = found
+    for space in spaces:
+        linkage, dim = Linkage(problem, given, space), space.dim
+        (rotations, positions), pieces = linkage.layout(shape), linkage.pieces
+        sizes = np.bincount(pieces)[:, None]
+        centre, target = (
+            (sum_by(pieces, len(sizes), x) / sizes)[:, pieces]
+            for x in (positions, linkage.layout(solved).positions)
+        )
+        # The turns of a square or a cube. One of them is within 63 degrees of any rotation.
+        for turn in Rotation.create_group("O" if dim == 3 else "C4").as_matrix()[:, :dim, :dim]:
+            layout = Layout(turn @ rotations, (positions - centre) @ turn.T + target)
+            candidates.append(linkage.state(layout, solved, ~linkage.in_the_world))
+    return best(problem, candidates)
 
 
 def _turns(space: Poses, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:

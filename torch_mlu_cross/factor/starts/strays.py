@@ -35,8 +35,9 @@ def recalled(problem: Problem, outcome: Outcome, state: State, doubtful: np.ndar
         if not len(seen) or not seers:
             continue
         space, cameras, points = batch.spaces[seen[0]], batch.slots[seers[0]], batch.slots[seen[0]]
-        arguments = batch.gather(state)
-        centres, offsets = on_host(arguments[seers[0]][: space.size]), on_host(arguments[seen[0]])
+        arguments, inverted = batch.gather(state), bool(batch.symmetry and batch.symmetry.inverted)
+        frames = batch.spaces[seers[0]].placed(arguments[seers[0]], inverted)
+        centres, offsets = on_host(frames[: space.size]), on_host(arguments[seen[0]])
         middles = centres + _typical(offsets - centres, cameras)[:, cameras]
         is_stray = (
             doubt & problem.points[own[:, seen[0]]] & (cost > _STRAY * np.median(cost, 1)[:, None])
