@@ -99,13 +99,16 @@ def test_custom_factors_are_solved_again_in_float64_where_float32_merges_points(
     np.testing.assert_allclose(graph.optimize()[tag], centre, atol=1e-6, rtol=0)
 
 
-def test_a_badly_conditioned_custom_graph_gets_float64s_covariance_in_float32():
+def test_a_badly_conditioned_custom_graph_gets_float64s_derivatives_in_float32():
     odometry, found = random_poses(2, 60, turn=0.2).to(F32), []
     for dtype in (F32, F64):
-        graph, x, _ = chain(odometry.to(dtype), 10, loops=True)
+        t = odometry.t.to(dtype, copy=True).requires_grad_()
+        graph, x, _ = chain(Pose(odometry.phi.to(dtype), t), 10, loops=True)
         graph.add(factor.custom(lambda a, b: (b - a).phi, x[0], x[1]))
-        found.append(graph.optimize().covariance(x[-1]))
-    torch.testing.assert_close(found[0], found[1].float(), rtol=1e-4, atol=0)
+        result = graph.optimize()
+        result[x[-1]].t.sum().backward()
+        found.append((result.covariance(x[-1]).float(), t.grad.float()))
+    torch.testing.assert_close(found[0], found[1], rtol=1e-4, atol=1e-5)
 
 
 def chain(steps, prior_sigma, loops=False):
