@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..compiler.emit import Array
 from ..compiler.expressions import NotCompilable
-from ..compiler.kernel import Kernel, Launch, Strides, address
+from ..compiler.kernel import SHARED, Kernel, Launch, Strides, address
 from ..compiler.programs import Program, program_of
 from ..manifolds.protocol import Space
 from ..model.feed import Format
@@ -175,7 +175,7 @@ class _Move:
         count = len(self._starts)
         points = Strides(count, 1, form.graphs * count)
         steps = Strides(int(columns.starts[-1]), 1, 1, address(self._starts))
-        strides = [points, steps, *[Strides(0, 0)] * len(tables), points]
+        strides = [points, steps, *[SHARED] * len(tables), points]
         self._launch = Launch(
             program.derived(_move_kernel, form.dtype), form.graphs, count, strides
         )

@@ -27,6 +27,11 @@ class Segments(NamedTuple):
         np.maximum.at(largest, self._flat(len(x)), x.ravel())
         return largest.reshape(len(x), self.parts)
 
+    def geometric_mean(self, x: np.ndarray) -> np.ndarray:
+        """Of the positive entries, or 1 where there are none."""
+        logs = np.log(x, where=x > 0, out=np.zeros(x.shape))
+        return np.exp(self.sum(logs) / np.maximum(self.sum(x > 0), 1))
+
     def any(self, x: np.ndarray) -> np.ndarray:
         return self.sum(x) > 0
 

@@ -179,6 +179,14 @@ class Problem:
         assert evaluation.jacobian is not None
         return products.transposed_times(self.structure.pattern, evaluation.jacobian, y)
 
+    def cost_by_part(self, evaluation: Evaluation) -> np.ndarray:
+        """(graphs, parts)."""
+        return self.parts.factors.sum(evaluation.costs)
+
+    def by_batch(self, factors: np.ndarray) -> list[np.ndarray]:
+        """Each batch's share of an array whose last axis is the factors."""
+        return np.split(factors, np.cumsum([len(batch) for batch in self.batches])[:-1], -1)
+
     def sum_by_factor(self, rows: np.ndarray) -> np.ndarray:
         """(graphs, factors) from (graphs, scalar rows)."""
         return np.add.reduceat(rows, self.structure.pattern.row_starts[:-1], 1)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..manifolds.protocol import Space
 from ..model.feed import Format, take
 from ..model.table import Roster, State
-from ..sparse import ordering
+from ..sparse import ordering, tree
 from ..sparse.analysis import Analysis
 from ..sparse.block_rows import Pattern, starts_of
 from .batch import FactorBatch
@@ -41,8 +41,7 @@ class Columns:
         first_mention = np.empty(counts.sum(), np.int64)
         first_mention[mentioned[::-1]] = np.arange(len(mentioned))[::-1]
         variable = np.argsort(first_mention)
-        column = np.empty_like(variable)
-        column[variable] = np.arange(len(column))
+        column = tree.ranks(variable, len(variable))
         self.of_space = dict(zip(rosters, np.split(column, starts_of(counts)[1:-1]), strict=True))
         self.widths = np.repeat([space.tangent_size for space in rosters], counts)[variable]
         self.starts = starts_of(self.widths)

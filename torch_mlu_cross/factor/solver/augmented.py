@@ -34,8 +34,7 @@ def row_weights(problem: Problem, jacobian: np.ndarray) -> tuple[np.ndarray, np.
     pattern, hard, squares = problem.structure.pattern, problem.hard_rows, jacobian**2
     columns = problem.parts.columns
     diagonal = products.transposed_times(pattern, squares, np.tile(1.0 * ~hard, (len(squares), 1)))
-    logs = np.log(diagonal, where=diagonal > 0, out=np.zeros(diagonal.shape))
-    typical = columns.spread(np.exp(columns.sum(logs) / np.maximum(columns.sum(diagonal > 0), 1)))
+    typical = columns.spread(columns.geometric_mean(diagonal))
     diagonal = np.where(diagonal > 0, np.maximum(diagonal, _LEAST_CURVATURE * typical), typical)
     compliance = products.times(pattern, squares, 1 / diagonal)
     return np.where(hard & (compliance > 0), np.sqrt(PENALTY_RATIO / compliance), 1.0), diagonal
@@ -55,13 +54,14 @@ class KKTSystem:
 
     Attributes:
         weights: W, and zero for the rows that are no constraints.
-        hessian, inverse: multiply by H, and by K^-1.
+        beyond: multiplies by what H has beyond the cost's J'J.
+        inverse: multiplies by K^-1.
     """
 
     problem: Problem
     evaluation: Evaluation
     weights: np.ndarray
-    hessian: Operator
+    beyond: Operator
     inverse: Operator
 
     def solve(self, gradient: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -69,7 +69,7 @@ class KKTSystem:
         x, y = np.zeros(gradient.shape), np.zeros(residuals.shape)
         for _ in range(_REFINEMENTS):
             gap = self.weights * residuals + self._times(x)
-            x -= self.inverse(gradient + self.hessian(x) + self._transposed_times(y + gap))
+            x -= self.inverse(gradient + self._hessian(x) + self._transposed_times(y + gap))
             more_x, more_y = self._close(self.weights * residuals + self._times(x))
             x, y = x + more_x, y + more_y
         return x, self.weights * y
@@ -103,6 +103,10 @@ class KKTSystem:
             gap = gap - rows.spread(length) * image
             left = rows.dot(gap, gap)
         return x, y
+
+    def _hessian(self, x: np.ndarray) -> np.ndarray:
+        image = ~self.problem.hard_rows * self.problem.times(self.evaluation, x)
+        return self.problem.transposed_times(self.evaluation, image) + self.beyond(x)
 
     def _times(self, x: np.ndarray) -> np.ndarray:
         return self.weights * self.problem.times(self.evaluation, x)

@@ -38,11 +38,7 @@ def least_change(solver: LinearSolver, here: Evaluation, violation: np.ndarray) 
 
 
 def _system(problem: Problem, evaluation: Evaluation, solver: LinearSolver) -> augmented.KKTSystem:
-    hard = problem.hard_rows
-
-    def hessian(x: np.ndarray) -> np.ndarray:
-        image = ~hard * problem.times(evaluation, x)
-        return problem.transposed_times(evaluation, image) + solver.added * x
-
-    weights = hard * solver.row_weights
-    return augmented.KKTSystem(problem, evaluation, weights, hessian, solver.solve)
+    weights = problem.hard_rows * solver.row_weights
+    return augmented.KKTSystem(
+        problem, evaluation, weights, lambda x: solver.added * x, solver.solve
+    )

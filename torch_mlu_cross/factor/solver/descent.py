@@ -76,7 +76,7 @@ class _Descent:
         self.here = problem.evaluate(start, jacobian=True)
         self.history = [self.here.cost]
         # Rounding must not take the cost above the start's. Constraints may.
-        start_cost = problem.parts.factors.sum(self.here.costs)
+        start_cost = problem.cost_by_part(self.here)
         self.ceiling = start_cost + (np.inf if problem.is_constrained else 0.0)
         self.multipliers: np.ndarray | None = None
         self.rounding: Rounding | None = None
@@ -139,7 +139,7 @@ class _Descent:
             step,
             solver,
             resolution,
-            cost=problem.parts.factors.sum(here.costs),
+            cost=problem.cost_by_part(here),
             undamped=damping <= solver.forced_damping,
             plain=plain,
             feasible=feasible,

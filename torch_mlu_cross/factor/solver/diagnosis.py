@@ -53,7 +53,7 @@ def check(problem: Problem, outcome: Outcome) -> None:
         return
     limit = _SUSPICIOUS_UNDER_CONSTRAINTS if problem.is_constrained else _SUSPICIOUS_PIVOT
     suspicious = (solver.forced_damping > 0) | (solver.weakest < limit)
-    suspicious &= np.isfinite(problem.parts.factors.sum(outcome.evaluation.costs))
+    suspicious &= np.isfinite(problem.cost_by_part(outcome.evaluation))
     suspicious &= np.isfinite(problem.parts.columns.sum(solver.triangle.diagonal))
     if not suspicious.any():
         return

@@ -27,7 +27,7 @@ class Fit(NamedTuple):
         graphs = problem.form.graphs
         rows = [np.zeros((graphs, 0)), *(_live_rows(batch, graphs) for batch in problem.batches)]
         freedoms = factors.sum(np.concatenate(rows, 1)) - columns.sum(~problem.still)
-        return cls(2 * factors.sum(here.costs), freedoms)
+        return cls(2 * problem.cost_by_part(here), freedoms)
 
     @property
     def reduced(self) -> np.ndarray:

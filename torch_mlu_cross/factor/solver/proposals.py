@@ -52,7 +52,7 @@ class Proposals:
         problem, solver = self._problem, self.solver
         if not solver or not solver.reusable or problem.is_constrained:
             return None
-        cost = problem.parts.factors.sum(here.costs)
+        cost = problem.cost_by_part(here)
         if not (last_decrement < _SETTLED * cost)[running].all():
             return None
         step = solver.step(here)

@@ -88,11 +88,8 @@ class Resolution:
 
     def __init__(self, rounding: Rounding, step: Step, curvature: np.ndarray) -> None:
         problem, self.rounding = rounding.problem, rounding
-        columns, _, factors = problem.parts
-        own, cost = (
-            columns.dot(curvature, rounding.of_state**2),
-            factors.sum(rounding.evaluation.costs),
-        )
+        columns, cost = problem.parts.columns, problem.cost_by_part(rounding.evaluation)
+        own = columns.dot(curvature, rounding.of_state**2)
         floor = np.minimum(
             columns.sum(curvature) * (rounding.epsilon * rounding.reach) ** 2,
             rounding.floor_cap**2 * rounding.evaluation.residuals.shape[1],

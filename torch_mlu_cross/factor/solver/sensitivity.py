@@ -261,12 +261,8 @@ class _System:
         problem, here, hard = self._problem, self._here, self._hard
         if not problem.is_constrained:
             return lambda gradient, rows: (-inverse(gradient), rows)
-
-        def hessian(x: np.ndarray) -> np.ndarray:
-            image = ~hard * problem.times(here, x)
-            return problem.transposed_times(here, image) + self._second_times(second, x)
-
-        return augmented.KKTSystem(problem, here, hard * weights, hessian, inverse).solve
+        beyond = functools.partial(self._second_times, second)
+        return augmented.KKTSystem(problem, here, hard * weights, beyond, inverse).solve
 
 
 def _as_values(problem: Problem, matrices: list[Tensor]) -> np.ndarray:

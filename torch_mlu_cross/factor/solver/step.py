@@ -27,7 +27,7 @@ class Step(NamedTuple):
 
     def merit(self, problem: Problem, evaluation: Evaluation) -> np.ndarray:
         """Each part's cost, with the l1 penalty on its constraints under which this step descends."""
-        cost = problem.parts.factors.sum(evaluation.costs)
+        cost = problem.cost_by_part(evaluation)
         if self.penalties is None:
             return cost
         return cost + problem.parts.rows.dot(self.penalties, np.abs(evaluation.residuals))

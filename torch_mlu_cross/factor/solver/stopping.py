@@ -52,8 +52,8 @@ class Stopping:
         return ~problem.parts.rows.any(broken)
 
     def is_negligible(self, step: Step, rounding: Rounding, tolerance: float) -> np.ndarray:
-        columns, _, factors = self._problem.parts
-        small = step.decrement <= tolerance * factors.sum(rounding.evaluation.costs)
+        problem, columns = self._problem, self._problem.parts.columns
+        small = step.decrement <= tolerance * problem.cost_by_part(rounding.evaluation)
         if self._options.each_row and (small & self.running).any():
             small &= self._relative_change(step.change, rounding) <= _SCATTER * tolerance
         return small | (columns.max(np.abs(step.change), 0.0) <= self._options.step_tolerance)
@@ -102,9 +102,7 @@ class Stopping:
             changes, sizes, scales = (
                 np.sqrt(problem.sum_by_factor(x**2)) for x in (changes, sizes, scales)
             )
-        logs = np.log(sizes, where=sizes > 0, out=np.zeros(sizes.shape))
-        typical = np.exp(rows.sum(logs) / np.maximum(rows.sum(sizes > 0), 1))
-        usual = np.minimum(rows.spread(typical), scales)
+        usual = np.minimum(rows.spread(rows.geometric_mean(sizes)), scales)
         ratios = np.where(changes > 0, changes / np.maximum(sizes, usual), 0.0)
         return rows.dot(ratios, ratios) / np.maximum(rows.sum(np.ones(ratios.shape)), 1)
 

@@ -7,6 +7,7 @@ from .blas import LOWER, PLAIN, RIGHT, TRANSPOSED, dgemm, dpotri, dtrsm
 from .compiled import Floats, Indices, inlined, kernel, one_blas_thread, pointer
 from .signals import interrupted, listening
 from .threads import read
+from .tree import ranks
 from .triangle import Triangle
 
 # The known part of the inverse is gathered this many columns at a time.
@@ -31,8 +32,7 @@ class SelectedInverse:
         Columns that were not eliminated get zeros.
         """
         analysis = self._analysis
-        position = np.full(analysis.pattern.column_starts[-1], -1)
-        position[analysis.scalars] = np.arange(len(analysis.scalars))
+        position = ranks(analysis.scalars, analysis.pattern.column_starts[-1])
         out = np.zeros((len(self._panels), *scalars.shape, scalars.shape[1]))
         _read(analysis.table.address, self._panels, np.ascontiguousarray(position[scalars]), out)
         return out

@@ -17,6 +17,7 @@ from numba.extending import intrinsic
 
 from ..._numba_internals import cgutils
 from .compiled import Integers, inlined
+from .emitter import Code
 
 # Work is counted in flops of a dense product. This many take some tens of milliseconds, against
 # which the 5 ms that a busy Python thread may keep the GIL are little.
@@ -60,14 +61,10 @@ def interrupted(listener: Integers, work: int) -> bool:
 @intrinsic
 def _run_handlers(context: Any, listener: Any) -> tuple[Any, Any]:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-            prototype = ir.FunctionType(result, [argument.type for argument in arguments])
-            function = cgutils.get_or_insert_function(builder.module, prototype, name)
-            return builder.call(function, arguments)
-
+        call = Code(builder).call
         places = (cgutils.gep(builder, values[0], k) for k in range(EXCEPTION, LISTENER_SIZE))
         slots = [builder.bitcast(place, cgutils.voidptr_t.as_pointer()) for place in places]
-        state = call("PyGILState_Ensure", cgutils.int32_t)
+        state = call("PyGILState_Ensure", cgutils.int32_t).ir
         call("PyErr_CheckSignals", cgutils.int32_t)
         call("PyErr_Fetch", ir.VoidType(), *slots)
         call("PyGILState_Release", ir.VoidType(), state)

@@ -11,8 +11,7 @@ def best(problem: Problem, states: list[State]) -> State:
     """For each part, the state of least cost."""
     chosen = states[0]
     if len(states) > 1:
-        costs = [problem.evaluate(state, jacobian=False).costs for state in states]
-        totals = [problem.parts.factors.sum(own) for own in costs]
+        totals = [problem.cost_by_part(problem.evaluate(x, jacobian=False)) for x in states]
         choice = np.nan_to_num(totals, nan=np.inf).argmin(0)
         for number, state in enumerate(states[1:], 1):
             chosen = mix(problem, choice == number, state, chosen)

@@ -32,7 +32,7 @@ def from_measurements(problem: Problem, given: State) -> State:
     if placed is not state:
         # Ranges from a line or a plane fit a mirror image as well, so the guess has the first say.
         trials = [descend(problem, one, _TRIAL) for one in (state, placed)]
-        guessed, found = (problem.parts.factors.sum(one.evaluation.costs) for one in trials)
+        guessed, found = (problem.cost_by_part(one.evaluation) for one in trials)
         state = mix(problem, guessed <= _AS_GOOD * found, trials[0].state, trials[1].state)
     candidates = [state]
     if can_grow(problem):

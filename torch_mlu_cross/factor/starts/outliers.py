@@ -20,7 +20,7 @@ from ..problem.structure import components
 from ..solver.descent import descend
 from ..solver.options import Options
 from . import geometric, landmarks
-from .surprises import Prediction, Surprises, by_batch, decoys, only, squares, weighted
+from .surprises import Prediction, Surprises, decoys, only, squares, weighted
 from .thresholds import Thresholds
 
 # The screen's surprises are rough, so it passes this multiple of the threshold.
@@ -155,8 +155,8 @@ class Search:
 
     def _with_landmarks(self, start: State) -> State:
         """Without their loops closed one by one, most true sightings would look false."""
-        scales = by_batch(self.problem, np.sqrt(self.thresholds.values / self.thresholds.stated))
-        suspects = by_batch(self.problem, self.suspects)
+        scales = self.problem.by_batch(np.sqrt(self.thresholds.values / self.thresholds.stated))
+        suspects = self.problem.by_batch(self.suspects)
         wary = [
             replace(batch, loss=Cauchy(3 * float(np.median(scale[:, own]))) if own.any() else None)
             for batch, scale, own in zip(self.problem.batches, scales, suspects, strict=True)

@@ -40,9 +40,10 @@ def past_doubt(
             again = _another_start(problem, given, start, last)
         if again is None:
             break
-        start, before, last = again, _costs(problem, last), descend(problem, again, options)
-        now = _costs(problem, last)
-        better = now < (1 - _DISTINCT) * _costs(problem, kept)
+        before = problem.cost_by_part(last.evaluation)
+        start, last = again, descend(problem, again, options)
+        now = problem.cost_by_part(last.evaluation)
+        better = now < (1 - _DISTINCT) * problem.cost_by_part(kept.evaluation)
         if better.all():
             kept = last
         elif better.any():
@@ -50,10 +51,6 @@ def past_doubt(
         if not (np.abs(now - before) > _DISTINCT * before).any():
             break
     return kept
-
-
-def _costs(problem: Problem, outcome: Outcome) -> np.ndarray:
-    return problem.parts.factors.sum(outcome.evaluation.costs)
 
 
 def _another_start(problem: Problem, given: State, start: State, outcome: Outcome) -> State | None:
@@ -85,7 +82,7 @@ def started_anew(
         linkage = Linkage(problem, given, space)
         nodes = is_doubtful[linkage.columns] & linkage.on_a_loop
         if nodes.any():
-            cost = _costs(problem, outcome)
+            cost = problem.cost_by_part(outcome.evaluation)
             per_pose = np.nan_to_num(cost * doubtful).sum(1) / max(
                 np.count_nonzero(nodes[: linkage.poses]), 1
             )

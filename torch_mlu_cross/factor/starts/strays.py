@@ -26,9 +26,8 @@ def recalled(problem: Problem, outcome: Outcome, state: State, doubtful: np.ndar
     """`state` with the strays of the `outcome`'s doubtful (graphs, parts) placed anew."""
     columns, form, moved = problem.structure.columns, problem.form, dict(state)
     strays = np.zeros((problem.form.graphs, len(columns)), bool)
-    ends = np.cumsum([len(batch) for batch in problem.batches])
-    in_doubt = np.split(doubtful[:, problem.parts.factors.labels], ends[:-1], 1)
-    costs = np.split(outcome.evaluation.costs, ends[:-1], 1)
+    in_doubt = problem.by_batch(doubtful[:, problem.parts.factors.labels])
+    costs = problem.by_batch(outcome.evaluation.costs)
     for (batch, own), cost, doubt in zip(problem.with_columns(), costs, in_doubt, strict=True):
         seen = np.flatnonzero(problem.points[own].any(0))
         seers = [k for k, space in enumerate(batch.spaces) if space.anchors]

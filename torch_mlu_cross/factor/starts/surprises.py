@@ -56,20 +56,16 @@ class Surprises(NamedTuple):
         return Surprises(*copies)
 
 
-def by_batch(problem: Problem, flat: np.ndarray) -> list[np.ndarray]:
-    return np.split(flat, np.cumsum([len(batch) for batch in problem.batches])[:-1], -1)
-
-
 def weighted(problem: Problem, weights: np.ndarray) -> Problem:
     form = problem.form
-    tensors = (torch.tensor(w).to(form.dtype).to(form.device) for w in by_batch(problem, weights))
+    tensors = (torch.tensor(w).to(form.dtype).to(form.device) for w in problem.by_batch(weights))
     batches = [replace(b, weights=w) for b, w in zip(problem.batches, tensors, strict=True)]
     return replace(problem, batches=batches)
 
 
 def only(problem: Problem, keep: np.ndarray) -> Problem:
     """With the factors in a (factors,) mask. A false loop fills the triangle in even at weight 0."""
-    return problem if keep.all() else problem.subset(by_batch(problem, keep), reorder=True)
+    return problem if keep.all() else problem.subset(problem.by_batch(keep), reorder=True)
 
 
 def squares(problem: Problem, state: State) -> np.ndarray:
@@ -123,7 +119,7 @@ class Prediction:
         for batch, jacobian, own in zip(
             problem.batches,
             _jacobians(problem, point, wanted),
-            by_batch(problem, wanted),
+            problem.by_batch(wanted),
             strict=True,
         ):
             pairs = zip(batch.spaces, batch.slots[:, own], strict=True)
@@ -192,7 +188,7 @@ def _rows_by_batch(problem: Problem, rows: np.ndarray, wanted: np.ndarray) -> It
     """(graphs, wanted factors, size, k) for each batch, from (graphs, rows, k)."""
     ends = np.cumsum([len(batch) * batch.size for batch in problem.batches])
     parts = np.split(rows, ends[:-1], 1)
-    for batch, part, own in zip(problem.batches, parts, by_batch(problem, wanted), strict=True):
+    for batch, part, own in zip(problem.batches, parts, problem.by_batch(wanted), strict=True):
         yield part.reshape(len(rows), len(batch), batch.size, rows.shape[-1])[:, own]
 
 
@@ -201,7 +197,7 @@ def _jacobians(problem: Problem, point: Evaluation, wanted: np.ndarray) -> Itera
     assert point.jacobian is not None
     ends = np.cumsum([len(batch) * batch.size * sum(batch.widths) for batch in problem.batches])
     parts = np.split(point.jacobian, ends[:-1], 1)
-    for batch, part, own in zip(problem.batches, parts, by_batch(problem, wanted), strict=True):
+    for batch, part, own in zip(problem.batches, parts, problem.by_batch(wanted), strict=True):
         entries = part.reshape(len(part), len(batch), -1)[:, own]
         blocks = np.split(entries, batch.size * np.cumsum(batch.widths)[:-1], -1)
         shape = (*entries.shape[:2], batch.size)
