@@ -98,7 +98,7 @@ def test_a_pendulum_swings_up_as_scipy_has_it():
     assert result.cost == pytest.approx(theirs.fun, rel=1e-7)
 
 
-@pytest.mark.parametrize("distance", [0.5, 1.5, 10, 30, 1000])
+@pytest.mark.parametrize("distance", [0.5, 1.5, 10, 30, 50, 200, 1000])
 @pytest.mark.parametrize("dtype", [F64, torch.float32])
 def test_the_nearest_point_of_a_circle(distance, dtype):
     graph = factor.Graph(dtype=dtype)
