@@ -18,10 +18,11 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
+# mypy's cache can hide an error that a bare checkout shows.
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --cache-dir=/dev/null
 
 # Builds dist/, and tries the wheel in a new environment that has none of the extras.
 wheel: $(INSTALLED)

@@ -254,7 +254,7 @@ class _Walk:
             raise _HiddenStateError
         self._names |= taken.attributes
         self._reads_any |= not _READS_ANY.isdisjoint(taken.names) or "__dict__" in taken.attributes
-        for names in (outside, function.__builtins__):  # type: ignore[attr-defined]
+        for names in (outside, function.__builtins__):
             self._members({name: names[name] for name in taken.globals if name in names})
         for name, level, _ in taken.imports:
             if level or name not in sys.modules:
