@@ -1,0 +1,29 @@
+"""What a descent returns."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..model.table import State
+from ..problem.problem import Evaluation
+from .linear import LinearSolver
+from .rounding import Rounding
+
+
+class Outcome(NamedTuple):
+    """Where a descent ended. `reasons` and `messages` are object arrays, one entry for each graph.
+
+    `solver` and `rounding` are those of the last step, and None if the start was not even finite.
+    """
+
+    evaluation: Evaluation
+    history: list[np.ndarray]
+    reasons: np.ndarray
+    messages: np.ndarray
+    solver: LinearSolver | None
+    rounding: Rounding | None
+    multipliers: np.ndarray | None
+
+    @property
+    def state(self) -> State:
+        return self.evaluation.state
