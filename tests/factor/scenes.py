@@ -4,6 +4,7 @@ import torch
 
 from torch_mlu_cross import factor
 from torch_mlu_cross.factor import Pose
+from torch_mlu_cross.factor.factors.lenses import LENSES
 
 from .worlds import F64, random_poses
 
@@ -41,3 +42,21 @@ class Scene:
             factor.reprojection(x[self.seer], points[self.seen], intrinsics[self.seer], self.pixels)
         )
         return graph
+
+
+def intrinsics_of(name):
+    """Plausible ones, with some of every distortion."""
+    usual = {"f": 500, "fx": 500, "fy": 480, "cx": 320, "cy": 240, "omega": 0.9, "baseline": 0.2}
+    names = LENSES[name].parameters
+    return torch.tensor(
+        [usual.get(x, (-1) ** n * 0.2 / n**2) for n, x in enumerate(names, 1)], dtype=F64
+    )
+
+
+def pixels_of(model, points, intrinsics):
+    """Of (..., 3) points in the camera's frame."""
+    intrinsics = torch.as_tensor(intrinsics, dtype=F64).expand(points[..., 0].numel(), -1)
+    rows = points.reshape(-1, 3)
+    if callable(model):
+        return torch.vmap(model)(rows, intrinsics).unflatten(0, points.shape[:-1])
+    return LENSES[model.upper()](rows.T, intrinsics.T).T.unflatten(0, points.shape[:-1])
