@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +41,13 @@ def parallel_for(count: int, grain: int, kernel: int) -> Callable[[bytes], int |
     if run_in_pool is None or count <= grain:
         return functools.partial(_Kernel(kernel), 0, count)
     return functools.partial(run_in_pool, 0, count, grain, kernel)
+
+
+@functools.cache
+def pool_address() -> int:
+    """Of `torch_parallel_for(begin, end, grain, kernel, arguments)`, or 0 if there is none."""
+    function: Any = _torch_parallel_for()
+    return ctypes.cast(function, c_void_p).value or 0
 
 
 def allocator(shape: Ints, strides: Ints, dtype: torch.dtype) -> Callable[[], Tensor]:

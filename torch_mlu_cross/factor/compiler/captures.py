@@ -5,6 +5,8 @@ the key has the layouts alone. It is taken before every use of a trace, so it ha
 """
 
 import collections
+import contextlib
+import dataclasses
 import enum
 import functools
 import sys
@@ -22,6 +24,8 @@ from ..._torch_internals import OP_TYPES
 
 # With more to look at, tracing again is as quick.
 _MOST_OBJECTS = 20_000
+# A sweep over a loss's scale makes ever new ones.
+_MOST_SEALED = 1024
 # Packages whose functions depend on their arguments alone, but for those named below.
 _PURE = {
     *("torch", "torch_mlu_cross", "numpy", "math", "cmath", "builtins", "operator", "_operator"),
@@ -62,15 +66,43 @@ class Captures(NamedTuple):
     tensors: list[Tensor]
 
 
+_sealed: dict[Callable[..., Any], Captures] = {}
+
+
+def is_sealed(function: Callable[..., Any]) -> bool:
+    """Whether `captures` has found that all it reaches is a library's code and frozen values."""
+    try:
+        return function in _sealed
+    except TypeError:
+        return False
+
+
 def captures(function: Callable[..., Any]) -> Captures | None:
     """None if there is something whose state cannot be seen, such as a clock or a file."""
+    with contextlib.suppress(KeyError, TypeError):
+        return _sealed[function]
     walk = _Walk()
     try:
         walk.add(function)
         walk.finish()
     except (_HiddenStateError, RecursionError):
         return None
-    return Captures(tuple(walk.key), walk.tensors)
+    found = Captures(tuple(walk.key), walk.tensors)
+    if walk.is_frozen:
+        if len(_sealed) >= _MOST_SEALED:
+            _sealed.clear()
+        _sealed[function] = found
+    return found
+
+
+def _is_frozen(value: Any, kind: type) -> bool:
+    """Whether it can never change, and is equal only to what acts as it does. Its parts may."""
+    if kind is types.FunctionType:
+        return _is_pure(value.__globals__.get("__name__")) and not value.__closure__
+    if dataclasses.is_dataclass(kind) and _is_pure(kind.__module__):
+        compared = all(field.compare for field in dataclasses.fields(kind))
+        return compared and type(value).__dataclass_params__.frozen
+    return kind in (tuple, types.MethodType)
 
 
 class _HiddenStateError(Exception):
@@ -116,6 +148,7 @@ class _Walk:
     def __init__(self) -> None:
         self.key: list[Any] = []
         self.tensors: list[Tensor] = []
+        self.is_frozen = True
         # What has been visited, with its number. The object is kept so that its id stays its own.
         self._seen: dict[int, tuple[int, Any]] = {}
         # The attributes that the user's code names, and the namespaces in which only those count.
@@ -136,6 +169,7 @@ class _Walk:
                 raise _HiddenStateError
             self._seen[id(value)] = len(self._seen), value
             self.key.append(kind)
+            self.is_frozen = self.is_frozen and _is_frozen(value, kind)
             self._reference(value, kind)
 
     def finish(self) -> None:

@@ -63,11 +63,9 @@ class Launch:
     """A kernel over (rows, columns) items, in arrays of these strides."""
 
     def __init__(self, kernel: Kernel, rows: int, columns: int, strides: Sequence[Strides]) -> None:
-        count, code = rows * columns, kernel.code
-        grain = kernel.grain if count >= 2 * kernel.grain else count
-        self._run = system.parallel_for(count, grain, code.address) if count else lambda block: None
         # The machine code lives as long as this does.
-        self._code = code
+        self._code, self.function, self.items = kernel.code, kernel.code.address, rows * columns
+        self.grain = kernel.grain if self.items >= 2 * kernel.grain else self.items
         self._block = array.array("q", [columns, 0])
         for own in strides:
             self._block.extend((0, *own))
@@ -79,11 +77,17 @@ class Launch:
 
         Each item is computed alone, so the bits do not depend on the number of threads.
         """
-        block = self._block[:]
-        block[self._addresses] = array.array("q", addresses)
-        if self._run(ctypes.c_char_p(block.buffer_info()[0])):  # type: ignore[arg-type]
+        block = self.block(addresses)
+        run = system.parallel_for(self.items, self.grain, self.function)
+        if self.items and run(ctypes.c_char_p(block.buffer_info()[0])):  # type: ignore[arg-type]
             raise RuntimeError("torch_parallel_for failed")
         return not block[emit.UNMET]
+
+    def block(self, addresses: Sequence[int]) -> "array.array[int]":
+        """The argument of the C `function`, for arrays at these addresses."""
+        block = self._block[:]
+        block[self._addresses] = array.array("q", addresses)
+        return block
 
 
 def address(values: np.ndarray) -> int:

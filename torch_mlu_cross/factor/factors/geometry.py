@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..errors import GraphError
 from ..manifolds import poses
-from ..manifolds.custom import CustomSpace
 from ..manifolds.protocol import Motion, Space
 from ..model.factors import Factors
 from ..model.model import ABSOLUTE, Model, Symmetry
@@ -41,13 +40,13 @@ def between(first: VariablesLike, second: VariablesLike, measured: Any) -> Facto
         "between",
         (_PoseBetween if isinstance(space, Poses) else Between)(space),
         symmetry=Symmetry(motions, (0, 1)) if space.anchors else ABSOLUTE,
-        opaque=isinstance(space, CustomSpace),
+        opaque=space.is_opaque,
     )
     return Factors(model, [first, second], space.tangent_size, {"measured": (measured, space)})
 
 
 def prior_model(space: Space) -> Model:
-    return Model("prior", Prior(space), opaque=isinstance(space, CustomSpace))
+    return Model("prior", Prior(space), opaque=space.is_opaque)
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ class CustomSpace(Space):
     """Instances of a user's class are one type of variable if their attributes are equal."""
 
     manifold: Manifold
+    is_opaque = True
 
     @property
     def size(self) -> int:  # type: ignore[override]

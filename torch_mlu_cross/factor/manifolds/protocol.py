@@ -65,12 +65,14 @@ class Space(Manifold):
         is_position: a point of it that moves with the world is a position there, and no more.
         is_chart: its stored numbers are free, and `perturbed` adds to them `retract`'s first-order
             term. That is cheaper, and a zero step leaves even a rotation past a half turn as it is.
+        is_opaque: its methods are a user's, and may read things that change.
     """
 
     noun: str
     anchors = Motion.NONE
     is_position = False
     is_chart = False
+    is_opaque = False
 
     @property
     def world_dim(self) -> int | None:

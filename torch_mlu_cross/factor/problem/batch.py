@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,6 +54,14 @@ class FactorBatch:
     def is_opaque(self) -> bool:
         """Whether it reads things that it has no copy of, which may change or need a gradient."""
         return self.model.opaque or isinstance(self.loss, CustomLoss)
+
+    @functools.cached_property
+    def memo(self) -> dict[str, Any]:
+        """What others have worked out from it. A copy or a pickle has none of that."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "memo"}
 
     @functools.cached_property
     def muted(self) -> Tensor | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...backends import choice
+from ..compiler.captures import is_sealed
 from ..compiler.expressions import NotCompilable
 from ..compiler.kernel import SHARED, Kernel, Launch, Strides, address, components_first
 from ..compiler.programs import program_of
@@ -40,6 +41,8 @@ class CompiledBatch:
 
     Attributes:
         constants: the data, the whitener and the tables, as differentiable as they came.
+        addresses: of a kernel's arrays between the points and its own.
+        is_sealed: nothing that its functions reach can change, so it serves any solve.
 
     Raises:
         NotCompilable: here, or from a method whose kernel would be too large.
@@ -55,11 +58,10 @@ class CompiledBatch:
             steps = [space.zero_step(x) for space, x in zip(spaces, points, strict=True)]
             return [*points, *steps, *(x[..., :1, :1] for x in data)]
 
-        self._program, tables = program_of(
-            terms.Terms(batch.model.residual, spaces, whitened, batch.loss),
-            (dtype, *[(x.shape[:-2], x.dtype) for x in data]),
-            examples,
-        )
+        function = terms.Terms(batch.model.residual, spaces, whitened, batch.loss)
+        layout = dtype, *[(x.shape[:-2], x.dtype) for x in data]
+        self._program, tables = program_of(function, layout, examples)
+        self.is_sealed = is_sealed(function)
         dtypes = (dtype,) * (2 * len(spaces)) + tuple([x.dtype for x in data])
         weights, muted = [x.to(dtype) for x in _present(batch.weights)], _present(batch.muted)
         self._sort = terms.Sort(
@@ -74,7 +76,12 @@ class CompiledBatch:
             *[SHARED] * len(tables),
             *map(components_first, self._weights),
         ]
-        self._addresses = [0] * len(spaces) + [x.data_ptr() for x in self.constants + self._weights]
+        self.addresses = [0] * len(spaces) + [x.data_ptr() for x in self.constants + self._weights]
+
+    @property
+    def kept(self) -> Any:
+        """What a launch points into."""
+        return self.constants, self._weights, self._slots
 
     def kernel(self, make: Callable[..., Kernel], *options: Any) -> Kernel:
         """`make` is one of `terms`."""
@@ -86,10 +93,10 @@ class CompiledBatch:
         points = [Strides(n, 1, self._graphs * n, first + k * step) for k, n in enumerate(counts)]
         return Launch(kernel, self._graphs, len(self.batch), [*points, *self._strides, *strides])
 
-    def run(self, launch: Launch, state: State, *addresses: int) -> bool:
+    def _run(self, launch: Launch, state: State, *addresses: int) -> bool:
         """`state` is contiguous. False means that torch has to do it, and will mostly raise."""
         points = [state[space].data_ptr() for space in self.batch.spaces]
-        return launch([*points, *self._addresses, *addresses])
+        return launch([*points, *self.addresses, *addresses])
 
     def hessians(self, state: State, multiplier: Tensor | None) -> Tensor:
         """As `hessians.of_batch`."""
@@ -156,14 +163,14 @@ class CompiledBatch:
         first = len(self._sort.dtypes) - 2 * self._sort.arguments
         for at, table in enumerate(self.constants[first:], first):
             self.constants[at] = table.clone()
-            self._addresses[self._sort.arguments + at] = self.constants[at].data_ptr()
+            self.addresses[self._sort.arguments + at] = self.constants[at].data_ptr()
 
     def _runner(
         self, kernel: Kernel, state: State, strides: Sequence[Strides]
     ) -> Callable[..., None]:
         state = {space: state[space].detach().contiguous() for space in self.batch.spaces}
         counts = [state[space].shape[2] for space in self.batch.spaces]
-        run = functools.partial(self.run, self.launch(kernel, counts, *strides), state)
+        run = functools.partial(self._run, self.launch(kernel, counts, *strides), state)
 
         def checked(*addresses: int) -> None:
             if not run(*addresses):

@@ -17,7 +17,7 @@ from ..sparse import products
 from ..sparse.analysis import Analysis
 from .batch import FactorBatch
 from .compiled_batch import refusal
-from .evaluators import CompiledEvaluator, TorchEvaluator
+from .evaluator import Evaluator
 from .parts import Parts
 from .prepared import describe
 from .structure import Structure
@@ -149,25 +149,20 @@ class Problem:
 
     def why_not_compiled(self) -> list[str | None]:
         """For each batch, or None if it is."""
-        if reason := refusal(self.form.device):
-            return [reason] * len(self.batches)
-        self._compiled.launches(jacobian=True)
-        return [own if isinstance(own, str) else None for own in self._compiled.compiled]
+        return self.evaluator.why_not_compiled()
 
     @property
-    def evaluator(self) -> TorchEvaluator:
+    def evaluator(self) -> Evaluator:
         """The one to use at this moment."""
-        if refusal(self.form.device):
-            return TorchEvaluator(self.form, self.batches, self.structure.columns)
-        return self._compiled
-
-    @functools.cached_property
-    def _compiled(self) -> CompiledEvaluator:
         # It reads what users' functions have captured, so a problem must not outlast its solve.
-        return CompiledEvaluator(self.form, self.batches, self.structure.columns)
+        reason, last = refusal(self.form.device), vars(self).get("_evaluator")
+        if last is None or last.refusal != reason:
+            last = Evaluator(self.form, self.batches, self.structure, reason)
+            vars(self)["_evaluator"] = last
+        return last
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+        return {name: value for name, value in vars(self).items() if name != "_evaluator"}
 
     def times(self, evaluation: Evaluation, x: np.ndarray) -> np.ndarray:
         """J x."""

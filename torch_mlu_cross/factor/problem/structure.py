@@ -45,6 +45,12 @@ class Columns:
         self.of_space = dict(zip(rosters, np.split(column, starts_of(counts)[1:-1]), strict=True))
         self.widths = np.repeat([space.tangent_size for space in rosters], counts)[variable]
         self.starts = starts_of(self.widths)
+        # For each space, where one graph's stored numbers start and end, and its variables.
+        self.places: dict[Space, tuple[int, int, int]] = {}
+        self.stored = 0
+        for space, roster in rosters.items():
+            first, self.stored = self.stored, self.stored + space.size * len(roster)
+            self.places[space] = first, self.stored, len(roster)
 
     def __len__(self) -> int:
         return len(self.widths)
@@ -119,6 +125,17 @@ class Structure:
         self._sorts = [(batch.model, batch.size, batch.spaces) for batch in batches]
         self._slots = [batch.slots for batch in batches]
         self._derived: dict[Hashable, tuple[Any, Any]] = {}
+        # Each batch's first factor, row and entry of the Jacobian, and then the totals.
+        self.batch_starts = [(0, 0, 0)]
+        for batch in batches:
+            (factors, rows, entries), own = self.batch_starts[-1], len(batch) * batch.size
+            ends = factors + len(batch), rows + own, entries + own * sum(batch.widths)
+            self.batch_starts.append(ends)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Compiled code and its addresses do not carry over to a copy.
+        kept = {name: own for name, own in self._derived.items() if isinstance(name, str)}
+        return {**vars(self), "_derived": kept}
 
     def fits(self, rosters: Mapping[Space, Roster], batches: Sequence[FactorBatch]) -> bool:
         """Whether these are the same variables, joined in the same way by the same models."""

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ..errors import GraphError
-from ..problem.evaluators import store_blocks
 from ..problem.problem import Evaluation, Problem
+from ..problem.torch_evaluator import store_blocks
 from ..sparse import cholesky, products
 from ..sparse.triangle import Damping
 from . import augmented, hessians, linear, weak_points

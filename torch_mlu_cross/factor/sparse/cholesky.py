@@ -23,7 +23,7 @@ from .triangle import Damping, Triangle
 # Added to a diagonal entry, this holds its scalar still to far below rounding.
 HELD = 1e150
 # What the threads share: a listener, and then the counts of the tasks that are taken and done.
-_TAKEN, _DONE = LISTENER_SIZE, LISTENER_SIZE + 1
+_TAKEN, _DONE, SHARED_SIZE = range(LISTENER_SIZE, LISTENER_SIZE + 3)
 # The work, in flops, between two looks at what the threads share.
 _BETWEEN_LOOKS = 10**6
 # A panel's sources lie scattered, so each is fetched into the cache this many turns early.
@@ -56,18 +56,15 @@ def factorize_sum(
     for pattern, left, right in terms:
         rows, following = rows_of(pattern), tables[-1].address if tables else 0
         assert left.shape == right.shape == (graphs, rows.record.value_starts[-1])
-        tables.append(Table(_Term(rows.address, contiguous(left), contiguous(right), following)))
+        tables.append(Table(Term(rows.address, contiguous(left), contiguous(right), following)))
     shape = graphs, analysis.pattern.column_starts[-1]
     panels = spent.panels if spent else np.empty((graphs, analysis.entries))
     assert panels.shape == (graphs, analysis.entries)
     triangle = Triangle(analysis, panels, np.zeros(shape), np.ones(shape))
 
-    count = min(threads.count_for(graphs * plan.work), graphs * plan.breadth)
-    # Whole graphs need no waiting, and keep to one core's cache.
-    by_graphs = count == 1 or graphs >= 4 * count
-    tasks = np.array([[0, analysis.layout.nodes]]) if by_graphs else plan.tasks
+    count, tasks = tasks_for(analysis, graphs)
     shared = np.array([*signals.new_listener(), 0, 0])
-    job = _Job(
+    job = Factorization(
         analysis.table.address,
         plan.sources.address,
         tables[-1].address,
@@ -83,9 +80,18 @@ def factorize_sum(
         np.zeros((graphs, analysis.layout.nodes), np.uint8),
         shared,
     )
-    _factorize(job, count, count)
+    factorize_tasks(job, count, count)
     signals.raise_heard(shared)
     return triangle
+
+
+def tasks_for(analysis: Analysis, graphs: int) -> tuple[int, np.ndarray]:
+    """How many threads to use, and the tasks of each graph."""
+    plan = schedule.of(analysis)
+    count = min(threads.count_for(graphs * plan.work), graphs * plan.breadth)
+    # Whole graphs need no waiting, and keep to one core's cache.
+    by_graphs = count == 1 or graphs >= 4 * count
+    return count, np.array([[0, analysis.layout.nodes]]) if by_graphs else plan.tasks
 
 
 def _broadcast(array: np.ndarray, shape: tuple[int, int]) -> tuple[np.ndarray, int, int]:
@@ -95,14 +101,14 @@ def _broadcast(array: np.ndarray, shape: tuple[int, int]) -> tuple[np.ndarray, i
     return contiguous(array), columns * (graphs > 1), columns > 1
 
 
-class _Term(NamedTuple):
+class Term(NamedTuple):
     rows: int
     left: Floats
     right: Floats
     following: int
 
 
-class _Job(NamedTuple):
+class Factorization(NamedTuple):
     """
     Attributes:
         places: for each thread, where each row is in the panel that it is making.
@@ -131,9 +137,9 @@ class _Job(NamedTuple):
 
 
 @Threaded
-def _factorize(thread: int, _: int, address: int) -> None:
+def factorize_tasks(thread: int, _: int, address: int) -> None:
     """Take tasks until there are none. That ends well even if the threads run one after another."""
-    job = read(_Job, address)
+    job = read(Factorization, address)
     layout, sources, shared = read(Layout, job.layout), read(Sources, job.sources), job.shared
     column_starts, row_starts, heights = layout.column_starts, layout.row_starts, layout.heights
     place = pointer(job.places, thread * column_starts[layout.nodes])
@@ -227,13 +233,13 @@ def _prefetch_rows(rows: Rows, values: Floats, listed: Indices, turn: int, last:
 @inlined
 def _assemble(address: int, graph: int, node: int, panel: Floats, place: Indices) -> None:
     """Add the node's columns of each term, and damp. The damped diagonal waits in `pivots`."""
-    job = read(_Job, address)
+    job = read(Factorization, address)
     layout, sources = read(Layout, job.layout), read(Sources, job.sources)
     first, end = layout.column_starts[node], layout.column_starts[node + 1]
     height, position, following = layout.heights[node], layout.position, job.term
     last = sources.block_row_starts[layout.nodes] - 1
     while following:
-        term = read(_Term, following)
+        term = read(Term, following)
         rows, following = read(Rows, term.rows), term.following
         offset = graph * rows.value_starts[rows.size]
         for source in range(sources.block_row_starts[node], sources.block_row_starts[node + 1]):

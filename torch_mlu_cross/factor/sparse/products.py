@@ -54,17 +54,22 @@ def rows_of(pattern: Pattern) -> Table:
 def times(pattern: Pattern, values: np.ndarray, x: np.ndarray) -> np.ndarray:
     """J x."""
     table, y = rows_of(pattern), np.zeros((len(x), pattern.row_starts[-1]))
-    job = _Product(table.address, *_checked(table, values, x, y), False)
-    _multiply(job, len(values) * len(pattern.heights), threads.count_for(_ENTRY * values.size))
+    job = Product(table.address, *_checked(table, values, x, y), False)
+    multiply_rows(job, len(values) * len(pattern.heights), threads_for(values.size))
     return y
 
 
 def transposed_times(pattern: Pattern, values: np.ndarray, y: np.ndarray) -> np.ndarray:
     """J' y."""
     table, x = rows_of(pattern), np.zeros((len(y), pattern.column_starts[-1]))
-    job = _Product(table.address, *_checked(table, values, x, y), True)
-    _multiply(job, len(values), threads.count_for(_ENTRY * values.size))
+    job = Product(table.address, *_checked(table, values, x, y), True)
+    multiply_rows(job, len(values), threads_for(values.size))
     return x
+
+
+def threads_for(entries: int) -> int:
+    """To multiply by this many entries."""
+    return threads.count_for(_ENTRY * entries)
 
 
 def point_curvature(
@@ -88,7 +93,7 @@ def _checked(
     return contiguous(values), contiguous(x), contiguous(y)
 
 
-class _Product(NamedTuple):
+class Product(NamedTuple):
     rows: int
     values: Floats
     x: Floats
@@ -97,9 +102,9 @@ class _Product(NamedTuple):
 
 
 @Threaded
-def _multiply(begin: int, end: int, address: int) -> None:
+def multiply_rows(begin: int, end: int, address: int) -> None:
     """An item is a block row. In J' y, whose rows add to the same entries, it is a whole graph."""
-    job = read(_Product, address)
+    job = read(Product, address)
     rows = read(Rows, job.rows)
     item, end = (begin * rows.size, end * rows.size) if job.transposed else (begin, end)
     while item < end:

@@ -58,15 +58,20 @@ def interrupted(listener: Integers, work: int) -> bool:
     return listener[EXCEPTION] != 0
 
 
+def put_by(builder: ir.IRBuilder, listener: ir.Value) -> None:
+    """Write code that moves Python's exception, if there is one, to a listener. It needs the GIL."""
+    places = (cgutils.gep(builder, listener, k) for k in range(EXCEPTION, LISTENER_SIZE))
+    slots = [builder.bitcast(place, cgutils.voidptr_t.as_pointer()) for place in places]
+    Code(builder).call("PyErr_Fetch", ir.VoidType(), *slots)
+
+
 @intrinsic
 def _run_handlers(context: Any, listener: Any) -> tuple[Any, Any]:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
         call = Code(builder).call
-        places = (cgutils.gep(builder, values[0], k) for k in range(EXCEPTION, LISTENER_SIZE))
-        slots = [builder.bitcast(place, cgutils.voidptr_t.as_pointer()) for place in places]
         state = call("PyGILState_Ensure", cgutils.int32_t).ir
         call("PyErr_CheckSignals", cgutils.int32_t)
-        call("PyErr_Fetch", ir.VoidType(), *slots)
+        put_by(builder, values[0])
         call("PyGILState_Release", ir.VoidType(), state)
         return context.get_dummy_value()
 

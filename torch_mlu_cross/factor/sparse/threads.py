@@ -71,9 +71,13 @@ class Threaded:
         self._function = function
 
     def __call__(self, record: Any, items: int, threads: int) -> None:
-        run = system.parallel_for(items, -(-items // threads), self._compiled.address)
+        run = system.parallel_for(items, -(-items // threads), self.address)
         if run(_entries_of(record).tobytes()):
             raise RuntimeError("torch_parallel_for failed")
+
+    @property
+    def address(self) -> int:
+        return self._compiled.address
 
     @functools.cached_property
     def _compiled(self) -> Any:

@@ -37,10 +37,17 @@ class Triangle:
         solution, room = np.zeros(right.shape), np.empty((graphs, columns + analysis.tallest))
         right, listener = contiguous(right), np.array(signals.new_listener())
         sizes = columns, room.shape[1], forward
-        job = _Job(analysis.table.address, *sizes, self.panels, right, solution, room, listener)
-        _substitute(job, graphs, threads.count_for(2 * _ENTRY * self.panels.size))
+        job = Substitution(
+            analysis.table.address, *sizes, self.panels, right, solution, room, listener
+        )
+        substitute_graphs(job, graphs, threads_for(self.panels.size))
         signals.raise_heard(listener)
         return solution
+
+
+def threads_for(entries: int) -> int:
+    """To substitute through this many entries of panels."""
+    return threads.count_for(2 * _ENTRY * entries)
 
 
 class Damping(NamedTuple):
@@ -56,7 +63,7 @@ class Damping(NamedTuple):
         return self.relative * np.where(diagonal > 0, diagonal, 1.0) + self.absolute
 
 
-class _Job(NamedTuple):
+class Substitution(NamedTuple):
     """`room` has, for each graph, the vector in elimination order and then one node's rows of it."""
 
     layout: int
@@ -71,8 +78,8 @@ class _Job(NamedTuple):
 
 
 @Threaded
-def _substitute(begin: int, end: int, address: int) -> None:
-    job = read(_Job, address)
+def substitute_graphs(begin: int, end: int, address: int) -> None:
+    job = read(Substitution, address)
     layout = read(Layout, job.layout)
     nodes, column_starts, scalars = layout.nodes, layout.column_starts, layout.scalars
     for graph in range(begin, end):
