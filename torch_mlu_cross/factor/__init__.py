@@ -14,8 +14,9 @@ from .factors.control import dynamics, linear_dynamics, quadratic_cost
 from .factors.custom import custom
 from .factors.distance_grid import DistanceGrid
 from .factors.geometry import between, prior
-from .factors.navigation import Preintegrated, gps, imu, preintegrate
+from .factors.navigation import bias_walk, gps, imu
 from .factors.planning import collision, joint_limits, reach, smoothness, speed_limit
+from .factors.preintegration import Preintegrated, Preintegrator, preintegrate
 from .factors.sightings import bearing_only, bearing_range, landmark_position, range_only
 from .formats import read, write, write_kitti, write_tum
 from .graph import Graph
@@ -55,6 +56,7 @@ __all__ = [
     "Manifold",
     "Pose",
     "Preintegrated",
+    "Preintegrator",
     "Result",
     "Rotation",
     "Sim3",
@@ -66,6 +68,7 @@ __all__ = [
     "bearing_only",
     "bearing_range",
     "between",
+    "bias_walk",
     "check_manifold",
     "collision",
     "custom",
