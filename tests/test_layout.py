@@ -11,7 +11,7 @@ FACTOR = PACKAGE / "factor"
 # A row may import those below it.
 ROWS = [
     {"__init__"},
-    {"formats"},
+    {"formats", "online"},
     {"graph", "result", "solve"},
     {"starts"},
     {"solver"},

@@ -1,7 +1,7 @@
 """The one home of Numba's private names.
 
-Without `cgutils` this module does not import, and the error names it. Without any of the others
-code is compiled in each process, or float16 is left to torch.
+Without `cgutils` or `AttributeTemplate` this module does not import, and the error names it. Without
+any of the others code is compiled in each process, or float16 is left to torch.
 """
 
 import contextlib
@@ -10,8 +10,16 @@ from typing import Any
 
 import numba
 from numba.core import cgutils
+from numba.core.typing.templates import AttributeTemplate
 
-__all__ = ["c_function", "cgutils", "disk_cache", "set_cache", "target_features"]
+__all__ = [
+    "AttributeTemplate",
+    "c_function",
+    "cgutils",
+    "disk_cache",
+    "set_cache",
+    "target_features",
+]
 
 # What a missing module, class or attribute raises, or a changed signature.
 _CHANGED = (ImportError, AttributeError, TypeError)

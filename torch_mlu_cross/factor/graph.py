@@ -181,11 +181,13 @@ class Graph:
             given = values[variables] if isinstance(values, Values) else values
             self._contents.set_guess(selection, self._around_fixed(selection, given, chosen))
         selection.table.fix(selection.serials.ravel(), chosen)
+        self._contents.store.journals.variables(selection)
 
     def free(self, variables: VariablesLike) -> None:
         """Undo `fix`, for all entries of these variables."""
-        table, serials = self._own(variables, "what is freed")
-        table.free(serials.ravel())
+        selection = self._own(variables, "what is freed")
+        selection.table.free(selection.serials.ravel())
+        self._contents.store.journals.variables(selection)
 
     def guess(self) -> Values:
         """The values with which the variables were added, or at which they were fixed."""
@@ -292,8 +294,10 @@ class Graph:
     def _all(self, what: str, wanted: Callable[[Space, str], bool]) -> Variables:
         found = []
         for space, table in self._contents.tables.items():
-            names = {name for name in set(table.names) if wanted(space, name)}
-            serials = [one for one in table.roster.serials.tolist() if table.names[one] in names]
+            present = table.roster.serials.tolist()
+            names = [table.labels.of(one)[0] for one in present]
+            fits = {name: wanted(space, name) for name in set(names)}
+            serials = [one for one, name in zip(present, names, strict=True) if fits[name]]
             if serials:
                 found.append(Variables(Selection(table, np.array(serials))))
         if len(found) > 1:

@@ -16,45 +16,42 @@ from torch import Tensor
 from ..errors import GraphError
 from ..manifolds.protocol import Space
 from .feed import Datum, Feed, Format, Layout, take
+from .labels import Labels
 
 # The values of every variable: for each space (size, graphs, slots).
 State = dict[Space, Tensor]
 
 
 class Table:
-    """
-    Attributes:
-        ids, names: by serial.
-        removed: the serials of the variables that have left.
-    """
-
     def __init__(self, space: Space) -> None:
         self.space = space
-        self.ids: list[int] = []
-        self.names: list[str] = []
-        self.removed: set[int] = set()
+        self.labels = Labels()
         # The serials that are fixed as a whole, under None, and those fixed in each entry.
         self._fixed: dict[int | None, set[int]] = {}
         self._guesses, self._next_key = Feed(), 0
         # The serials that each of the feed's keys is for. A later guess outdates an earlier one.
         self._guessed: dict[int, np.ndarray] = {}
+        self._guesses_in_use = 0
         # A copy's new serials mean other variables than the original's, so each copy starts a
         # branch here: its first serial, and a token.
         self._lineage = [(0, uuid.uuid4())]
 
     def append(self, ids: list[int], name: str, guess: Datum, layout: Layout) -> np.ndarray:
         """Add variables, and return their serials."""
-        serials = np.arange(len(self.ids), len(self.ids) + len(ids))
-        self.ids += ids
-        self.names += [name] * len(ids)
+        serials = np.arange(self.labels.count, self.labels.count + len(ids))
+        self.labels.append(name, ids)
         self._forget("roster")
         self.set_guess(serials, guess, layout)
         return serials
 
-    def remove(self, serials: np.ndarray) -> None:
-        self.removed.update(serials.tolist())
+    def remove(self, serials: np.ndarray, marginalised: bool = False) -> None:
+        self.labels.leave(serials.tolist(), marginalised)
         self.free(serials)
         self._forget("roster", "_guess_rows")
+        # A window may never be solved as a whole, which is when unused guesses otherwise go.
+        if marginalised and len(self._guessed) > self._guesses_in_use * 2 + 64:
+            _ = self._guess_rows
+            self._guesses_in_use = len(self._guessed)
 
     def set_guess(self, serials: np.ndarray, guess: Datum, layout: Layout) -> None:
         if len(serials):
@@ -70,6 +67,10 @@ class Table:
     def free(self, serials: np.ndarray) -> None:
         for fixed in self._fixed.values():
             fixed.difference_update(serials.tolist())
+
+    def fixed_entries_of(self, serial: int) -> list[int | None]:
+        """None stands for all."""
+        return [entry for entry, serials in self._fixed.items() if serial in serials]
 
     def fixed_entries(self) -> np.ndarray:
         """(size, slots): the stored numbers that stay at the guess."""
@@ -93,14 +94,14 @@ class Table:
 
     @functools.cached_property
     def roster(self) -> "Roster":
-        return Roster(self, np.delete(np.arange(len(self.ids)), list(self.removed)))
+        return Roster(self, self.labels.present())
 
     def label(self, serial: int) -> str:
-        return f"{self.names[serial]} {self.ids[serial]}"
+        return "{} {}".format(*self.labels.of(int(serial)))
 
     def shared_with(self, other: "Table") -> int:
         """How many of the first serials mean the same variables in both: some, if one is a copy."""
-        shared = min(len(self.ids), len(other.ids))
+        shared = min(self.labels.count, other.labels.count)
         end = [(shared, None)]
         for own, others in zip(self._lineage + end, other._lineage + end, strict=False):
             if own != others:
@@ -109,15 +110,15 @@ class Table:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._lineage = [*self._lineage, (len(self.ids), uuid.uuid4())]
+        self._lineage = [*self._lineage, (self.labels.count, uuid.uuid4())]
 
     @functools.cached_property
     def _guess_rows(self) -> np.ndarray | None:
         """For each slot its row of the feed, or None if they are the same. Drops unused guesses."""
         keys = np.repeat(list(self._guessed), [len(own) for own in self._guessed.values()])
-        latest = np.zeros(len(self.ids), np.int64)
-        np.maximum.at(latest, np.concatenate(list(self._guessed.values())), np.arange(len(keys)))
-        rows = latest[self.roster.serials]
+        serials = np.concatenate(list(self._guessed.values()))
+        order = np.argsort(serials, kind="stable")
+        rows = order[np.searchsorted(serials[order], self.roster.serials, side="right") - 1]
         if np.array_equal(rows, np.arange(len(keys))):
             return None
         in_use = np.isin(keys, keys[rows])

@@ -39,7 +39,7 @@ class Variables:
     def ids(self) -> list[int]:
         """The ids, as in the file or as given."""
         table, serials = self._selection
-        return [table.ids[serial] for serial in serials.ravel().tolist()]
+        return table.labels.ids(serials.ravel().tolist())
 
     def with_ids(self, ids: int | Sequence[int]) -> "Variables":
         """Those of these variables that have the given id or ids."""

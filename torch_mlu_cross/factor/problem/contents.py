@@ -61,7 +61,9 @@ class Contents:
         if space not in self.tables:
             self.tables[space] = Table(space)
         table = self.tables[space]
-        return Selection(table, table.append(ids, name, guess, layout).reshape(shape))
+        serials = table.append(ids, name, guess, layout)
+        self.store.journals.guess(table, serials, guess)
+        return Selection(table, serials.reshape(shape))
 
     def set_guess(self, selection: Selection, given: Tensor | Transform) -> None:
         (table, serials), what = selection, "the value to fix"
@@ -69,22 +71,33 @@ class Contents:
         layout = Layout.of(guess, serials.shape, self.precision.format(), what)
         self.precision.observe([guess])
         table.set_guess(serials.ravel(), guess, layout)
+        self.store.journals.guess(table, serials.ravel(), guess)
 
     def remove_variables(self, selection: Selection) -> None:
-        table, serials = selection.table, np.unique(selection.serials)
         self.store.remove_touching(selection)
-        table.remove(serials)
-        for serial in serials.tolist():
-            self._ids[table.names[serial]].release(table.ids[serial])
+        self.drop_variables(Selection(selection.table, np.unique(selection.serials)))
 
-    def add_factors(
+    def drop_variables(self, selection: Selection, marginalised: bool = False) -> None:
+        """For a row of distinct variables that have no factors left."""
+        table, serials = selection
+        for serial in serials.tolist():
+            name, number = table.labels.of(serial)
+            self._ids[name].release(number)
+        table.remove(serials, marginalised)
+        self.store.journals.variables(selection)
+
+    def add_factors(self, *arguments: Any, **options: Any) -> AddedFactors:
+        """Takes what `entry_of` does."""
+        return self.store.add(self.entry_of(*arguments, **options))
+
+    def entry_of(
         self,
         measurement: Measurement,
         noise_forms: Mapping[str, Any],
         loss: Any = None,
         trusted: Any = False,
         hard: bool = False,
-    ) -> AddedFactors:
+    ) -> Entry:
         arguments = tuple(map(self.own, measurement.arguments))
         trusted = np.array(trusted.tolist() if isinstance(trusted, Tensor) else trusted)
         if trusted.dtype != bool or trusted.shape not in ((), measurement.shape):
@@ -92,7 +105,7 @@ class Contents:
         self.precision.observe(measurement.data.values())
         size = measurement.size or _residual_size(measurement, self.precision.format())
         chosen = None if hard else noise.choose(size, **noise_forms) or measurement.noise
-        entry = Entry(
+        return Entry(
             replace(measurement, arguments=arguments, size=size, noise=chosen),
             size,
             losses.accept(loss, self.precision.format()),
@@ -100,7 +113,6 @@ class Contents:
             np.broadcast_to(trusted, measurement.count),
             np.ones(measurement.count, bool),
         )
-        return self.store.add(entry)
 
     def own(self, selection: Selection) -> Selection:
         """The same variables in our own table. They may be named by a copy of this graph."""
@@ -108,8 +120,7 @@ class Contents:
         is_copy = table is not None and table is not selection.table
         if table is None or (is_copy and (serials >= table.shared_with(selection.table)).any()):
             raise GraphError("these variables belong to another graph")
-        if table.removed and (gone := table.removed.intersection(serials.ravel().tolist())):
-            raise GraphError(f"{table.label(min(gone))} has been removed from the graph")
+        table.labels.require_present(serials)
         return Selection(table, serials)
 
     def result_format(self, values: Snapshot | None) -> Format:

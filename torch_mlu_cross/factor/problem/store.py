@@ -13,6 +13,7 @@ from ..manifolds.protocol import Space
 from ..model import losses
 from ..model.factors import Factors
 from ..model.feed import Format
+from ..model.journal import Journals
 from ..model.table import Roster, Selection
 from .batch import FactorBatch
 from .precision import Precision
@@ -49,6 +50,7 @@ class FactorStore:
         self.precision = precision
         self.entries: dict[int, Entry] = {}
         self.handles: dict[int, AddedFactors] = {}
+        self.journals = Journals()
         self._next_number = 0
         self._batch_of: dict[int, PreparedBatch] = {}
 
@@ -76,6 +78,7 @@ class FactorStore:
             batch.put(number, entry, inputs)
             self._batch_of[number] = batch
         self.entries[number] = entry
+        self.journals.factors(number)
 
     def number_of(self, factors: Factors) -> int:
         if not isinstance(factors, AddedFactors) or factors._store is not self:
@@ -94,6 +97,7 @@ class FactorStore:
         else:
             self._leave_batch(number)
             del self.entries[number], self.handles[number]
+            self.journals.factors(number)
 
     def remove_touching(self, selection: Selection) -> None:
         for batch in list(self._batches.values()):

@@ -17,15 +17,22 @@ _NONE = -1
 
 def order(graph: scipy.sparse.csr_array, widths: np.ndarray, limit: int) -> np.ndarray | None:
     """For a symmetric graph. None as soon as the factor is seen to pass `limit` entries."""
-    count, links = len(widths), np.diff(graph.indptr)
+    return of_lists(graph.indptr, graph.indices, widths, limit)
+
+
+def of_lists(
+    starts: np.ndarray, neighbours: np.ndarray, widths: np.ndarray, limit: int
+) -> np.ndarray | None:
+    """`order`, for each column's neighbours end to end. Columns of width 0 go last, in their order."""
+    count, links = len(widths), starts[1:] - starts[:-1]
     # A hub would be visited at nearly every step, and ends up last in any case.
     weight = np.where(links > 16 + 10 * count**0.5, 0, widths).astype(np.int64)
     # The live elements are together never longer than the graph. The rest is room to grow.
-    lists = np.empty(3 * graph.nnz + count, np.int32)
-    lists[: graph.nnz] = graph.indices
+    lists = np.empty(3 * len(neighbours) + count, np.int32)
+    lists[: len(neighbours)] = neighbours
     leader, turn = np.arange(count), np.full(count, count)
     columns, buckets = np.zeros((11, count), np.int64), np.full(weight.sum() + count + 1, _NONE)
-    starts = graph.indptr.astype(np.int64)
+    starts = starts.astype(np.int64)
     if not listening(_eliminate, starts, lists, weight, leader, turn, columns, buckets, limit):
         return None
     while not np.array_equal(leader, further := leader[leader]):

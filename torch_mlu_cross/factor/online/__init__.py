@@ -1,0 +1,1 @@
+"""Estimation as measurements arrive. docs/online.md describes the method."""
