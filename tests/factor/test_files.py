@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from torch_mlu_cross import factor
-from torch_mlu_cross.factor import FileFormatError, GraphError, Pose
+from torch_mlu_cross.factor import FileFormatError, GraphError
 from torch_mlu_cross.factor.formats import files
 from torch_mlu_cross.factor.model.factors import measurement_of
 
@@ -151,7 +151,7 @@ def test_missing_vertices_are_chained_through_gaps_and_reversed_edges(read, tmp_
         (SPACE.replace("0 9 4", "0 9 5"), ":5: .* PARAMS_SE3OFFSET that the file does not have"),
         (f"EDGE3 0 1 0 0 0 0 0 0 {EYE6}\nEDGE3 1 2 0 0 0 0 0 0", ":2: EDGE3 has 8 fields"),
         (f"EDGE3 1 2 0 0 0 0 0 0\nEDGE3 0 1 0 0 0 0 0 0 {EYE6}", ":2: .* is either cut short"),
-        ("EDGE2 0 1 1 0 0 1 0 0 1 0 1", ":1: EDGE2 has its noise in the order"),
+        (TORO.replace("10 1 20 30 2 3", "9 0 0 9 0 9"), ":3: EDGE2 has its noise in the order"),
         (ISAM.replace("4 0 4\n", "4 5 4\n"), ":2: LANDMARK has a covariance that is not positive"),
         (BEARINGS.replace("0.1 0.2", "0 0.2"), ":5: BR has a sigma that is not positive"),
         ("VERTEX_SE2 0 0 0 0", ": the file has no edges"),
@@ -248,8 +248,8 @@ def test_gtsam_reads_what_we_write(tmp_path, dim):
 
 def test_a_graph_with_no_records_for_it_is_not_written(tmp_path):
     graph = World(2).graph()
-    graph.add(factor.prior(graph.poses[0], Pose.identity(2)))
-    with pytest.raises(GraphError, match="no record holds a prior"):
+    graph.add(factor.range_only(graph.poses[0], graph.poses[1], 1.0))
+    with pytest.raises(GraphError, match="no record holds a range_only"):
         factor.write(tmp_path / "out", graph)
     assert not list(tmp_path.iterdir())
 

@@ -4,27 +4,30 @@ import argparse
 import contextlib
 import json
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from .. import _extras, factor
 from ..factor.errors import listed
-from ..factor.formats import drawing, files
+from ..factor.formats import drawing, files, readings
 
 _NOT_CONVERGED = 3
+_STANDARD_OUTPUT = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", metavar="IN", help="a g2o, TORO, iSAM, BAL or Bundler file")
-    add("-o", "--output", metavar="OUT", help="write the solved graph")
+    add("input", metavar="IN", help="a g2o, TORO, iSAM, BAL or Bundler file; - is standard input")
+    add("-o", "--output", metavar="OUT", help="write the solved graph; - is standard output")
     add("--robust", action="store_true", help="reject false edges; consecutive ids are trusted")
     add("--plot", metavar="PNG", help="draw the trajectory before and after")
     add("--json", action="store_true", help="print the report as JSON")
     add("--tum", metavar="FILE", help="write the trajectory in the TUM format")
     add("--kitti", metavar="FILE", help="write the trajectory in the KITTI format")
     add("--repair", action="store_true", help="mend indefinite information matrices")
+    add("--noise", choices=list(readings.FORMS), help="what the noise of iSAM's records is")
+    add("--skip-unknown", action="store_true", help="skip unknown records, and count them")
     add("--keep-guess", action="store_true", help="start from the file's vertices")
     add("--method", choices=["gauss-newton", "levenberg-marquardt"], default="gauss-newton")
     add("--elimination", choices=["cholesky", "qr"])
@@ -33,7 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check_outputs(arguments)
-    graph = factor.read(arguments.input, repair=arguments.repair)
+    graph = factor.read(
+        arguments.input,
+        repair=arguments.repair,
+        noise=arguments.noise,
+        skip_unknown=arguments.skip_unknown,
+    )
     with _status_line() as progress:
         result = graph.optimize(
             initialize=not arguments.keep_guess,
@@ -51,7 +59,12 @@ def run(arguments: argparse.Namespace) -> int:
         factor.write_kitti(arguments.kitti, result[graph.poses])
     if arguments.plot:
         drawing.save(arguments.plot, graph, result)
-    print(_as_json(graph, result) if arguments.json else _as_text(graph, result))
+    report = _as_json(graph, result) if arguments.json else _as_text(graph, result)
+    # What is written to standard output has it to itself.
+    if _STANDARD_OUTPUT not in map(files.descriptor_of, _outputs(arguments)):
+        print(report)
+    elif sys.stderr:
+        print(report, file=sys.stderr)
     return 0 if result.converged else _NOT_CONVERGED
 
 
@@ -59,14 +72,27 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
     """Find out now, and not after a long solve."""
     if arguments.plot:
         _extras.require("matplotlib", "plot")
-    others = [path for path in (arguments.plot, arguments.tum, arguments.kitti) if path]
-    outputs = [*others, *filter(None, [arguments.output])]
-    for path in outputs:
+    for path in _outputs(arguments):
         files.require_writable(path)
-    for path in others:
-        rivals = [Path(other).resolve() for other in (arguments.input, *outputs)]
-        if rivals.count(Path(path).resolve()) > 1:
+    taken = [_identity(path) for path in _outputs(arguments)]
+    if arguments.input != files.STANDARD_STREAM and os.path.isfile(arguments.input):
+        taken.append(_identity(arguments.input))
+    for path in filter(None, (arguments.plot, arguments.tum, arguments.kitti)):
+        if path != os.devnull and taken.count(_identity(path)) > 1:
             raise factor.GraphError(f"{path} would overwrite the input or another output")
+
+
+def _outputs(arguments: argparse.Namespace) -> list[str]:
+    return list(filter(None, (arguments.output, arguments.plot, arguments.tum, arguments.kitti)))
+
+
+def _identity(path: str) -> object:
+    """Equal for two names of one file."""
+    descriptor = files.descriptor_of(path)
+    if descriptor is None and not os.path.exists(path):
+        return os.path.realpath(path)
+    status = os.stat(path if descriptor is None else descriptor)
+    return status.st_dev, status.st_ino
 
 
 @contextlib.contextmanager

@@ -1,45 +1,69 @@
 """Reading and writing graphs and trajectories."""
 
+import itertools
 import os
 
-from ..errors import FileFormatError
+import torch
+
+from ..errors import FileFormatError, GraphError
 from ..graph import Graph, contents_of
-from ..model.values import Values
-from . import bundles, files, record_reader, record_writer
+from ..model.values import Snapshot, Values, snapshot_of
+from . import bundles, files, readings, record_reader, record_writer
 from .trajectories import write_kitti, write_tum
 
 __all__ = ["read", "write", "write_kitti", "write_tum"]
 
 
-def read(path: str | os.PathLike[str], *, repair: bool = False) -> Graph:
+def read(
+    path: str | os.PathLike[str],
+    *,
+    repair: bool = False,
+    noise: str | None = None,
+    skip_unknown: bool = False,
+) -> Graph:
     """Read a g2o, TORO, iSAM, BAL or Bundler file as a float64 graph. The content tells which.
 
-    Variables without a vertex line get a guess chained from the edges. Edges between consecutive
-    ids are marked as trusted.
+    A name that ends in .gz, .bz2 or .xz is unpacked, and "-" is standard input. Variables without a
+    vertex line get a guess chained from the edges. Edges between consecutive ids are marked as
+    trusted. `graph.notes` says what was decided, kept or skipped.
 
     Args:
         repair: mend information matrices that are indefinite, instead of refusing them.
+        noise: what the noise of iSAM's records is: "sqrt-information", as iSAM writes it,
+            "covariance" or "information". Left out, it is the one that is plausible.
+        skip_unknown: skip unknown records and count them, instead of refusing the file.
 
     Raises:
         FileFormatError: with the file and the line.
     """
-    lines = files.read_lines(path)
-    first = next(filter(None, (line.partition("#")[0].split() for line in lines)), None)
-    if first is None:
-        raise FileFormatError(f"{path}: the file has no records")
-    if bundles.is_header(first):
-        return bundles.read(lines, os.fspath(path), is_bal=len(first) == 3)
-    return record_reader.read(lines, os.fspath(path), repair)
+    if noise not in (None, *readings.FORMS):
+        raise GraphError(f"unknown noise {noise!r}; choose from {', '.join(readings.FORMS)}")
+    name, lines = files.name_of(path), files.read_lines(path)
+    for blanks, line in enumerate(lines):
+        if first := line.partition("#")[0].split(None, 3):
+            whole = itertools.chain(itertools.repeat("", blanks), [line], lines)
+            if bundles.is_header(first):
+                return bundles.read(whole, name, is_bal=len(first) == 3)
+            return record_reader.read(whole, name, repair, noise, skip_unknown)
+    raise FileFormatError(f"{name}: the file has no records")
 
 
 def write(path: str | os.PathLike[str], graph: Graph, values: Values | None = None) -> None:
     """Write a graph as g2o, with `values`, such as a result, or else its guess as the vertices.
 
-    A graph from a file that g2o cannot hold is written in that file's format. If writing fails,
-    a file that was there stays whole.
+    A graph from a file that g2o cannot hold is written in that file's format. A name that ends in
+    .gz, .bz2 or .xz is compressed, and "-" is standard output. If writing fails, a file that was
+    there stays whole.
 
     Raises:
         GraphError: the graph has a factor for which there is no record.
     """
-    writer = bundles if isinstance(contents_of(graph).source, bundles.Source) else record_writer
-    files.write_lines(path, writer.lines(graph, graph.guess() if values is None else values))
+    contents = contents_of(graph)
+    form = contents.precision.format()._replace(dtype=torch.float64, device=torch.device("cpu"))
+    if form.batched:
+        raise GraphError("a file holds one graph, and this is a batch")
+    with torch.no_grad():
+        state = contents.state(None if values is None else snapshot_of(values), form)
+        exact = Values(Snapshot(contents.rosters, state, False))
+        writer = bundles if isinstance(contents.source, bundles.Source) else record_writer
+        files.write_lines(path, writer.lines(graph, exact))

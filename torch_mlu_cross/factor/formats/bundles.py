@@ -6,6 +6,7 @@ sign in the pixel's y, give the convention of `reprojection`.
 
 import itertools
 from array import array
+from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -48,7 +49,7 @@ def is_header(fields: list[str]) -> bool:
     return len(fields) in (2, 3) and all(field.isdecimal() for field in fields)
 
 
-def read(lines: list[str], path: str, is_bal: bool) -> Graph:
+def read(lines: Iterable[str], path: str, is_bal: bool) -> Graph:
     numbers = _Numbers(lines, path)
     scene = _read_bal(numbers) if is_bal else _read_bundler(numbers)
     graph = Graph()
@@ -121,8 +122,8 @@ def lines(graph: Graph, values: Values) -> list[str]:
 class _Numbers:
     """All numbers of a file, which these formats may break into lines anywhere."""
 
-    def __init__(self, lines: list[str], path: str) -> None:
-        self.path, values, ends = path, array("d"), array("q")
+    def __init__(self, lines: Iterable[str], path: str) -> None:
+        self.path, self._lines, values, ends = path, array("q"), array("d"), array("q")
         for number, line in enumerate(lines, 1):
             fields = line.partition("#")[0].split()
             try:
@@ -130,13 +131,15 @@ class _Numbers:
             except ValueError:
                 bad = fields[len(values) - (ends[-1] if ends else 0)]
                 raise FileFormatError(f"{path}:{number}: {shown(bad)} is not a number") from None
-            ends.append(len(values))
+            if fields:
+                ends.append(len(values))
+                self._lines.append(number)
         self.values, self._ends = np.array(values), np.array(ends)
         self.require(abs(self.values) <= MAX_MAGNITUDE, np.arange(len(values)), OUT_OF_RANGE)
 
     def refuse(self, position: int, problem: str) -> NoReturn:
-        line = np.searchsorted(self._ends, min(position, len(self.values) - 1), side="right") + 1
-        raise FileFormatError(f"{self.path}:{line}: {problem}")
+        row = np.searchsorted(self._ends, min(position, len(self.values) - 1), side="right")
+        raise FileFormatError(f"{self.path}:{self._lines[row]}: {problem}")
 
     def require(self, valid: np.ndarray, positions: np.ndarray, problem: str) -> None:
         if not valid.all():

@@ -4,13 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..manifolds import poses
+from ..manifolds.groups import LieGroup
 
 
-def chain(guess: Tensor, known: np.ndarray, ends: np.ndarray, measured: Tensor) -> Tensor:
+def chain(
+    group: LieGroup, guess: Tensor, known: np.ndarray, ends: np.ndarray, measured: Tensor
+) -> Tensor:
     """Compose edges outward from the `known` poses, by consecutive ids wherever those connect.
 
-    `guess` and `measured` are laid out as in `manifolds.poses`, and `ends` is (2, edges). A part with no
+    `guess` and `measured` are laid out as `group` stores them, and `ends` is (2, edges). A part with no
     known pose has its first at the origin.
     """
     from scipy.sparse import coo_array, csgraph
@@ -38,12 +40,12 @@ def chain(guess: Tensor, known: np.ndarray, ends: np.ndarray, measured: Tensor) 
     pair = np.minimum(child, parent[child]) * count + np.maximum(child, parent[child])
     edge = edge_of_pair[np.searchsorted(pairs, pair)]
     onward = measured[:, edge]
-    backward = poses.minus(torch.zeros_like(onward), onward)
+    backward = group.local(onward, torch.zeros_like(onward))
     relative = torch.nn.functional.pad(guess, (0, 1))
     relative[:, child] = torch.where(torch.from_numpy(ends[1, edge] == child), onward, backward)
     # Each round doubles how far up the tree a pose is known from.
     while (parent != root).any():
         child = np.flatnonzero(parent != root)
-        relative[:, child] = poses.plus(relative[:, parent[child]], relative[:, child])
+        relative[:, child] = group.retract(relative[:, parent[child]], relative[:, child])
         parent = parent[parent]
     return relative[:, :count]

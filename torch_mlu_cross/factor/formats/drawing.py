@@ -7,10 +7,10 @@ import numpy as np
 
 from ... import _extras
 from ..graph import Graph, contents_of
+from ..manifolds.groups import LieGroup
 from ..manifolds.vectors import Vectors
 from ..model.values import Values
 from ..model.variables import space_of
-from ..pose import POSES, Poses
 from ..result import Result
 from .files import replacing
 
@@ -18,7 +18,7 @@ from .files import replacing
 def save(path: str | os.PathLike[str], graph: Graph, result: Result) -> None:
     """Write a PNG of the poses, the edges between them and the landmarks. Rejected edges are red."""
     figure = _extras.require("matplotlib.figure", "plot").Figure((11, 5.5), layout="constrained")
-    dim = space_of(graph.poses, "the poses", Poses).dim
+    dim = space_of(graph.poses, "the poses", LieGroup).dim
     panels = figure.subplots(1, 2, subplot_kw={"projection": "3d"} if dim == 3 else {})
     _draw(panels[0], graph, graph.guess(), set())
     _draw(panels[1], graph, result, {(id(one.factors), one.position) for one in result.rejected})
@@ -33,7 +33,7 @@ def _draw(axes: Any, graph: Graph, values: Values, rejected: set[tuple[int, int]
     contents, dim = contents_of(graph), positions.shape[1]
     for factors, entry in zip(graph.factors, contents.store.entries.values(), strict=True):
         arguments, kept = entry.measurement.arguments, np.flatnonzero(entry.kept)
-        if [table.space for table, _ in arguments] == [POSES[dim]] * 2:
+        if [table.space for table, _ in arguments] == [space_of(graph.poses, "the poses")] * 2:
             first, second = (
                 table.roster.slots_of(np.broadcast_to(serials, len(entry.kept))[kept])
                 for table, serials in arguments
