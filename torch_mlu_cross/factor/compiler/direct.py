@@ -1,14 +1,15 @@
 """Compiled calls outside a solve, for functions of vectors: over many items, or along a sequence.
 
-A function takes and gives tensors of (entries, items), and treats each item alone. Its callers hold
-them the other way round, as (items, entries). torch runs it wherever compiled code would lose
-something: a gradient, a device, a chosen back end, or a transform or tracer that is watching.
+A function takes and gives tensors of (entries, items), treats each item alone, and depends on its
+arguments alone. Callers hold the tensors the other way round, as (items, entries). torch runs the
+function wherever compiled code would lose something: a gradient, a device, a chosen back end, or a
+transform or tracer that is watching.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,32 +20,22 @@ from ... import autograd, shortcut
 from ...backends import choice
 from .emit import Array
 from .expressions import NotCompilable
-
-if TYPE_CHECKING:
-    from .kernel import Kernel
-    from .programs import Program
+from .kernel import SHARED, Kernel, Launch, Strides, address
+from .tracing import trace
 
 _Function = Callable[..., Tensor]
-_PACKED = Array(torch.float64, packed=True)
-_BY_SLOT = Array(torch.float64, packed=True, indexed=True)
+# Up to this many rows, preparing a fold takes about as long as running it, so the preparation is kept.
+_LONGEST_KEPT = 1024
 
 
-def for_each(function: _Function, *arguments: Tensor) -> Tensor:
-    """(items, m), for arguments of one dtype that are (items, k), or (1, k) if all items share them."""
-    compiled = _compiled(function, arguments, is_fold=False)
-    if compiled:
-        from .kernel import SHARED, Launch, Strides
-
-        kernel, tables, size = compiled
-        count = max(map(len, arguments)) if all(map(len, arguments)) else 0
-        given = [x.double().contiguous() for x in arguments]
-        found = given[0].new_empty(count, size)
-        strides = [Strides(0, x.shape[1] * (len(x) > 1)) for x in given]
-        launch = Launch(kernel, 1, count, [*strides, *[SHARED] * len(tables), Strides(0, size)])
-        if launch([x.data_ptr() for x in (*given, *tables, found)]):
-            return found.to(arguments[0].dtype)
-    count = torch.broadcast_shapes(*(x.shape[:1] for x in arguments))[0]
-    return function(*(x.expand(count, -1).T for x in arguments)).T
+def for_each(function: _Function, rows: Tensor) -> Tensor:
+    """(items, m) for (items, k)."""
+    if compiled := _compiled_for(function, [rows], is_fold=False):
+        given, found = _numbers(rows), np.empty((len(rows), compiled.size))
+        strides = [Strides(0, x.shape[1]) for x in (given, found)]
+        if Launch(compiled.kernel, 1, len(rows), strides)([address(given), address(found)]):
+            return _as(rows, found)
+    return function(rows.T).T
 
 
 def fold(
@@ -57,83 +48,88 @@ def fold(
         counts: how many rows each item has.
         shared: (1, j), the same for all.
     """
-    compiled = _compiled(step, (states, sequence, shared), is_fold=True)
-    if compiled:
-        from .kernel import SHARED, Launch, Strides, address
-
-        kernel, tables, size = compiled
-        # Each item has two slots for its state, and a row reads the one and writes the other.
-        slots = states.double().repeat_interleave(2, 0)
-        lengths = np.asarray(counts)
-        firsts = 2 * np.arange(len(lengths))
-        places = np.arange(len(sequence)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        read = np.repeat(firsts, lengths) + places % 2
-        written = read ^ 1
-        given = [slots, sequence.double().contiguous(), shared.double().contiguous()]
-        strides = [Strides(0, size, 1, address(read)), Strides(0, sequence.shape[1])]
-        strides += [*[SHARED] * (1 + len(tables)), Strides(0, size, 1, address(written))]
-        launch = Launch(kernel, 1, len(sequence), strides)
-        if launch([x.data_ptr() for x in (*given, *tables, slots)]):
-            return torch.from_numpy(slots.numpy()[firsts + lengths % 2]).to(states.dtype)
+    if compiled := _compiled_for(step, [states, sequence, shared], is_fold=True):
+        is_short = len(counts) == 1 and counts[0] <= _LONGEST_KEPT
+        walk = (_kept_walk if is_short else _Walk)(compiled, sequence.shape[1], *counts)
+        slots, rows, same = _numbers(states).repeat(2, 0), _numbers(sequence), _numbers(shared)
+        assert (len(slots), len(rows)) == (2 * len(counts), sum(counts))
+        if walk.launch([address(slots), address(rows), address(same), address(slots)]):
+            return _as(states, slots.take(walk.last, 0))
     state = states.T
     for row in torch.nn.utils.rnn.pad_sequence(list(sequence.split(list(counts)))):
         state = step(state, row.T, shared.T)
     return state.T
 
 
-@dataclass(frozen=True)
-class _Listed:
-    function: _Function
+def _can_leave_torch(*tensors: Tensor) -> bool:
+    """Whether nothing is lost by computing with the bare numbers of these tensors."""
+    if not shortcut.AVAILABLE or torch.compiler.is_compiling() or autograd.is_transforming():
+        return False
+    is_traced = internals.thread_keys().has(torch.DispatchKey.Python) or torch.jit.is_tracing()
+    if is_traced or choice.chosen():
+        return False
+    for x in tensors:
+        is_recorded = x.requires_grad and torch.is_grad_enabled()
+        if is_recorded or type(x) not in (Tensor, torch.nn.Parameter) or not x.is_cpu:
+            return False
+    return True
 
-    def __call__(self, *arguments: Tensor) -> list[Tensor]:
-        return [self.function(*arguments)]
+
+class _Compiled(NamedTuple):
+    kernel: Kernel
+    size: int
 
 
-def _compiled(
-    function: _Function, arguments: Sequence[Tensor], is_fold: bool
-) -> tuple["Kernel", list[Tensor], int] | None:
-    """The kernel, the tables that it reads and the size of its result, or None to use torch."""
-    if _is_watched() or not all(map(_is_plain, arguments)):
+class _Walk:
+    """A fold's launch. Each item has two slots for its state: a row reads one and writes the other.
+
+    Attributes:
+        last: the slot in which each item's state ends up.
+    """
+
+    def __init__(self, compiled: _Compiled, width: int, *counts: int) -> None:
+        firsts = np.arange(0, 2 * len(counts), 2)
+        read = firsts.repeat(counts) + np.arange(sum(counts)) % 2
+        # The launch has their addresses.
+        self._slots = read, read ^ 1
+        before, after = (Strides(0, compiled.size, 1, address(x)) for x in self._slots)
+        strides = before, Strides(0, width), SHARED, after
+        self.launch = Launch(compiled.kernel, 1, len(read), strides)
+        self.last = firsts + np.cumsum(counts) % 2
+
+
+_kept_walk = functools.lru_cache(maxsize=64)(_Walk)
+
+
+def _compiled_for(function: _Function, arguments: list[Tensor], is_fold: bool) -> _Compiled | None:
+    if not _can_leave_torch(*arguments):
         return None
-    # It loads LLVM, which importing the package must not.
-    from .programs import program_of
+    return _compiled(function, tuple([x.shape[1] for x in arguments]), is_fold)
 
-    sizes = tuple([x.shape[1] for x in arguments])
+
+@functools.lru_cache(maxsize=64)
+def _compiled(function: _Function, sizes: tuple[int, ...], is_fold: bool) -> _Compiled | None:
+    examples = [torch.zeros(size, 1, dtype=torch.float64, device="cpu") for size in sizes]
+    state = Array(torch.float64, packed=True, indexed=is_fold)
+    others = [Array(torch.float64, packed=True)] * (len(sizes) - 1)
     try:
-        program, tables = program_of(
-            _Listed(function),
-            sizes,
-            lambda: [torch.zeros(n, 1, dtype=torch.float64, device="cpu") for n in sizes],
-        )
-        if not all(map(_is_plain, tables)):
-            return None
-        kernel = program.derived(_kernel, is_fold)
+        with torch.autocast("cpu", enabled=False):
+            traced = trace(lambda *arguments: [function(*arguments)], examples)
+        assert not traced.tables, "it depends on more than its arguments"
+        kernel = Kernel([state, *others, state], [list(traced.outputs[0].flat)], {})
     except NotCompilable:
         return None
-    return kernel, [table.contiguous() for table in tables], program.outputs[0].size
-
-
-def _kernel(program: "Program", is_fold: bool) -> "Kernel":
-    from .kernel import Kernel
-
-    state = _BY_SLOT if is_fold else _PACKED
-    tables = [Array(dtype, packed=True) for dtype in program.tables]
-    arrays = [state, *[_PACKED] * (len(program.inputs) - 1), *tables, state]
-    kernel = Kernel(arrays, [list(program.outputs[0].flat)], {})
     if is_fold:
         # Each row needs the one before, so one thread takes them all.
         kernel.grain = sys.maxsize
-    return kernel
+    return _Compiled(kernel, traced.outputs[0].size)
 
 
-def _is_watched() -> bool:
-    if not shortcut.AVAILABLE or torch.compiler.is_compiling() or autograd.is_transforming():
-        return True
-    keys = internals.thread_keys()
-    is_traced = keys.has(torch.DispatchKey.Python) or torch.jit.is_tracing()
-    return bool(is_traced or choice.chosen() or torch.is_autocast_enabled("cpu"))
+def _numbers(tensor: Tensor) -> np.ndarray:
+    wide = tensor if tensor.dtype is torch.float64 else tensor.double()
+    return np.ascontiguousarray(wide.numpy(force=True))
 
 
-def _is_plain(x: Tensor) -> bool:
-    is_recorded = x.requires_grad and torch.is_grad_enabled()
-    return type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and not (is_recorded or x.is_neg())
+def _as(like: Tensor, numbers: np.ndarray) -> Tensor:
+    tensor = torch.from_numpy(numbers)
+    return tensor if like.dtype is torch.float64 else tensor.to(like.dtype)

@@ -15,7 +15,6 @@ from ..model.variables import VariablesLike, space_of
 from ..pose import POSES, Poses
 from ..tensors import as_float_tensor
 from .preintegration import GRAVITY, Preintegrated, corrected
-from .preintegration import preintegrate as preintegrate
 
 
 def gps(pose: VariablesLike, position: Any, lever_arm: Any = None) -> Factors:

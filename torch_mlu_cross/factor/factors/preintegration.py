@@ -1,7 +1,10 @@
 """IMU samples summed up over intervals, from a log or as they arrive."""
 
-import math
-from collections.abc import Sequence
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from math import isfinite, prod
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ...autograd import is_transforming
-from ..compiler.direct import fold, for_each
 from ..errors import GraphError
 from ..manifolds import so3
 from ..model.model import times
@@ -17,9 +19,14 @@ from ..pose import POSES, Pose
 from ..tensors import as_float_tensor, require_finite
 
 GRAVITY = (0, 0, -9.81)
-# What is carried from sample to sample: the position, the rotor's two parts, the velocity, the
-# duration, the bias, `by_bias` and the covariance.
-_SUMS = (3, 1, 3, 3, 1, 6, 54, 81)
+# What is carried from sample to sample: the changes of position, rotation and velocity, the duration,
+# the bias, `by_bias` and the upper triangle of the covariance.
+_SUMS = (3, 3, 3, 1, 6, 54, 45)
+_ENTRIES = np.arange(81).reshape(9, 9)
+_UPPER = _ENTRIES[np.triu_indices(9)]
+# For each entry of a symmetric matrix, its place in that triangle.
+_SYMMETRIC = np.searchsorted(_UPPER, np.minimum(_ENTRIES, _ENTRIES.T))
+_pack, _ARRAY = struct.Struct("7d").pack, np.ndarray
 # A `Preintegrator` sums its samples up when it has this many, so that its memory stays flat.
 _MOST_WAITING = 1024
 
@@ -78,7 +85,7 @@ class Preintegrated(NamedTuple):
         given = {"velocity": (velocity, 3), "bias": (self.bias if bias is None else bias, 6)}
         parts = [POSES[3].accept(pose, "predict: pose").vector()]
         for name, (value, size) in {**given, "gravity": (gravity, 3)}.items():
-            parts.append(as_float_tensor(value, name, parts[0]))
+            parts.append(_like(parts[0], value, name))
             if parts[-1].shape[-1:] != (size,):
                 shape = tuple(parts[-1].shape)
                 raise GraphError(f"predict: {name} must be (..., {size}), not {shape}")
@@ -93,7 +100,7 @@ class Preintegrated(NamedTuple):
                 f"intervals of shape {tuple(self.duration.shape)}"
             ) from None
         rows = torch.cat([x.expand(*batch, -1) for x in parts], -1)
-        found = for_each(_predicted, rows.reshape(-1, rows.shape[-1])).reshape(*batch, 9)
+        found = _direct().for_each(_predicted, rows.reshape(-1, rows.shape[-1])).reshape(*batch, 9)
         t, phi, next_velocity = found.chunk(3, -1)
         return Pose(phi, t), next_velocity
 
@@ -128,7 +135,7 @@ def preintegrate(
     samples = _samples(accelerations, angular_velocities, dt)
     batch, count = samples.shape[:-2], samples.shape[-2]
     if counts is None:
-        counts = [count] * math.prod(batch)
+        counts = [count] * prod(batch)
     else:
         counts = [int(count) for count in counts]
         if batch or sum(counts) != count or min(counts) < 1:
@@ -136,7 +143,12 @@ def preintegrate(
         batch = torch.Size([len(counts)])
     sigmas = (accelerometer_sigma, gyroscope_sigma, integration_sigma)
     sensor, start = _sensor(sigmas, sensor_pose, samples), _no_samples(bias, batch, samples)
-    return _unpacked(fold(_step, start, samples.reshape(-1, 7), counts, sensor), batch)
+    sums = _direct().fold(_step, start, samples.view(-1, 7), counts, sensor)
+    # Whatever is not finite reaches the sums, where one test finds it.
+    if not isfinite(sums.sum().item()):
+        require_finite(samples, "an IMU sample")
+        _require_finite(sensor, start)
+    return _unpacked(sums, batch)
 
 
 class Preintegrator:
@@ -155,26 +167,35 @@ class Preintegrator:
         like = torch.zeros((), dtype=torch.float64, device="cpu")
         self._sensor = _sensor(sigmas, sensor_pose, like)
         self._start = self._sums = _no_samples(bias, (), like)
-        self._waiting: list[tuple[float, ...]] = []
+        _require_finite(self._sensor, self._start)
+        self._waiting: list[bytes] = []
 
     def add(self, acceleration: Any, angular_velocity: Any, dt: Any) -> None:
         """Take one sample, of (3,), (3,) and a number, or several, as `preintegrate` does.
 
         The samples are copied. If they are refused, the interval stays as it was.
         """
-        row = _plain_sample(acceleration, angular_velocity, dt)
-        if row is None:
-            force = as_float_tensor(acceleration, "acceleration").to(self._sums)
-            rate = as_float_tensor(angular_velocity, "angular_velocity")
-            if force.dim() > 2:
-                raise GraphError(f"add takes (3,) or (samples, 3), not {tuple(force.shape)}")
-            # A driver's queue may have nothing new.
-            if force.numel() or rate.numel():
-                self._sum_up(_samples(torch.atleast_2d(force), torch.atleast_2d(rate), dt))
-            return
-        self._waiting.append(row)
-        if len(self._waiting) >= _MOST_WAITING:
-            self._sum_up()
+        # One valid sample of plain numbers only has to be noted. This runs at the sensor's rate.
+        force = acceleration.tolist() if type(acceleration) is _ARRAY else _bare(acceleration)
+        rate = (
+            angular_velocity.tolist()
+            if type(angular_velocity) is _ARRAY
+            else _bare(angular_velocity)
+        )
+        dt = dt if type(dt) is float else _bare(dt)
+        try:
+            (a, b, c), (d, e, f) = force, rate
+            total = a + b + c + d + e + f + dt
+        except (TypeError, ValueError, RuntimeError):
+            total = None
+        # A tensor among them would have made the sum one.
+        if isinstance(total, float) and isfinite(total) and dt >= 0.0:
+            waiting = self._waiting
+            waiting.append(_pack(a, b, c, d, e, f, dt))
+            if len(waiting) >= _MOST_WAITING:
+                self._sum_up()
+        else:
+            self._add_tensors(acceleration, angular_velocity, dt)
 
     def result(self) -> Preintegrated:
         """The interval so far. It goes on, and what is returned does not change with it."""
@@ -184,15 +205,30 @@ class Preintegrator:
     def reset(self, bias: Any = None) -> None:
         """Start the next interval, with a new guess of the `bias` or else the same."""
         if bias is not None:
-            self._start = _no_samples(bias, (), self._sums)
+            start = _no_samples(bias, (), self._sums)
+            _require_finite(self._sensor, start)
+            self._start = start
         self._sums, self._waiting = self._start, []
 
-    def _sum_up(self, *more: Tensor) -> None:
-        waiting = [torch.from_numpy(np.array(self._waiting))] if self._waiting else []
-        if waiting or more:
-            samples = torch.cat([*waiting, *more])
-            sums = fold(_step, self._sums, samples, [len(samples)], self._sensor)
-            self._sums, self._waiting = sums, []
+    def _add_tensors(self, acceleration: Any, angular_velocity: Any, dt: Any) -> None:
+        force = as_float_tensor(acceleration, "acceleration").to(self._sums)
+        rate = as_float_tensor(angular_velocity, "angular_velocity")
+        if force.dim() > 2:
+            raise GraphError(f"add takes (3,) or (samples, 3), not {tuple(force.shape)}")
+        # A driver's queue may have nothing new.
+        if force.numel() or rate.numel():
+            samples = _samples(torch.atleast_2d(force), torch.atleast_2d(rate), dt)
+            require_finite(samples, "an IMU sample")
+            self._sum_up()
+            self._sums = self._after(samples)
+
+    def _sum_up(self) -> None:
+        if self._waiting:
+            samples = np.frombuffer(bytearray().join(self._waiting)).reshape(-1, 7)
+            self._sums, self._waiting = self._after(torch.from_numpy(samples)), []
+
+    def _after(self, samples: Tensor) -> Tensor:
+        return _direct().fold(_step, self._sums, samples, samples.shape[:1], self._sensor)
 
 
 def corrected(
@@ -204,90 +240,101 @@ def corrected(
     return motion[:3] + correction[:3], turn, gained + correction[6:]
 
 
-def _plain_sample(acceleration: Any, angular_velocity: Any, dt: Any) -> tuple[float, ...] | None:
-    """The seven numbers of one valid sample that needs no gradient. Anything else is None."""
-    try:
-        (a, b, c), (d, e, f) = _numbers(acceleration), _numbers(angular_velocity)
-        row = a, b, c, d, e, f, _numbers(dt)
-        total = sum(row)
-    except (TypeError, ValueError):
-        return None
-    # A tensor among them would have made the sum one.
-    return row if isinstance(total, float) and math.isfinite(total) and row[6] >= 0 else None
+@functools.cache
+def _direct() -> ModuleType:
+    # It loads LLVM, which importing the package must not.
+    from ..compiler import direct
+
+    return direct
 
 
-def _numbers(value: Any) -> Any:
-    is_plain = isinstance(value, np.ndarray | np.generic) or (
-        isinstance(value, Tensor) and not value.requires_grad and not is_transforming()
-    )
-    return value.tolist() if is_plain else value
+def _bare(value: Any) -> Any:
+    """Python's numbers for a tensor that has no derivative to lose, or for one of NumPy's scalars."""
+    if isinstance(value, Tensor):
+        return value if _has_derivative(value) else value.tolist()
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _has_derivative(tensor: Tensor) -> bool:
+    return tensor.requires_grad or is_transforming()
+
+
+def _like(other: Tensor, value: Any, name: str) -> Tensor:
+    tensor = as_float_tensor(value, name)
+    is_alike = tensor.dtype is other.dtype and tensor.is_cpu and other.is_cpu
+    return tensor if is_alike else tensor.to(other)
+
+
+def _require_finite(sensor: Tensor, start: Tensor) -> None:
+    for name, numbers in {"a sigma or the sensor_pose": sensor, "the bias": start}.items():
+        if not isfinite(numbers.sum().item()):
+            raise GraphError(f"{name} is not finite")
 
 
 def _samples(accelerations: Any, angular_velocities: Any, dt: Any) -> Tensor:
-    """(..., samples, 7), checked."""
+    """(..., samples, 7)."""
     force = as_float_tensor(accelerations, "accelerations")
-    rate = as_float_tensor(angular_velocities, "angular_velocities", force).to(force)
-    seconds = as_float_tensor(dt, "dt", force).to(force)
+    rate = _like(force, angular_velocities, "angular_velocities")
+    seconds = _like(force, dt, "dt")
     if force.dim() < 2 or force.shape[-1] != 3 or rate.shape != force.shape or not force.numel():
         raise GraphError(
             "preintegrate needs accelerations and angular velocities of one shape (..., samples, 3); "
             f"got {tuple(force.shape)} and {tuple(rate.shape)}"
         )
-    if seconds.shape != force.shape[:-1][force.dim() - 1 - seconds.dim() :] or (seconds < 0).any():
-        raise GraphError(f"dt must be a number or {tuple(force.shape[:-1])}, and not negative")
-    samples = torch.cat([force, rate, seconds.expand(force.shape[:-1])[..., None]], -1)
-    require_finite(samples, "an IMU sample")
-    return samples
+    each = force.shape[:-1]
+    fits = seconds.shape == each[len(each) - seconds.dim() :]
+    if not fits or (seconds.min() if seconds.dim() else seconds).item() < 0:
+        raise GraphError(f"dt must be a number or {tuple(each)}, and not negative")
+    column = seconds.unsqueeze(-1) if seconds.dim() else seconds
+    return torch.cat([force, rate, column.expand(*each, 1)], -1)
 
 
 def _sensor(sigmas: Sequence[Any], pose: Pose | None, like: Tensor) -> Tensor:
     """The three densities and then any pose, as (1, 3) or (1, 9)."""
-    sensor = as_float_tensor(sigmas, "each sigma", like).to(like)
+    sensor = _like(like, sigmas, "each sigma")
     if sensor.shape != (3,):
         raise GraphError("each sigma of an IMU is one number")
     if pose is not None:
         if POSES[3].accept(pose, "sensor_pose").shape:
             raise GraphError(f"sensor_pose must be one pose, not {tuple(pose.shape)} of them")
         sensor = torch.cat([sensor, pose.vector().to(like)])
-    require_finite(sensor, "a sigma or the sensor_pose")
     return sensor[None]
 
 
 def _no_samples(bias: Any, batch: Sequence[int], like: Tensor) -> Tensor:
     """The sums of empty intervals, as (intervals, sums)."""
-    bias = as_float_tensor(bias, "bias", like).to(like)
+    bias = _like(like, bias, "bias")
     if bias.shape not in ((6,), (*batch, 6)):
         raise GraphError(f"bias must be (6,) or {(*batch, 6)}, not {tuple(bias.shape)}")
-    require_finite(bias, "the bias")
-    around = sum(_SUMS[:5]), sum(_SUMS[6:])
-    sums = torch.nn.functional.pad(bias.expand(*batch, 6).reshape(-1, 6), around)
-    sums[:, _SUMS[0]] = 1
+    sums = like.new_zeros(prod(batch), sum(_SUMS))
+    sums[:, 10:16] = bias.reshape(-1, 6) if batch else bias
     return sums
 
 
 def _unpacked(sums: Tensor, batch: Sequence[int]) -> Preintegrated:
-    phi = for_each(_rotation_vector, sums[:, 3:7]).reshape(*batch, 3)
-    parts = sums.reshape(*batch, -1).split_with_sizes(_SUMS, -1)
-    position, _, _, velocity, duration, bias, by_bias, covariance = parts
-    return Preintegrated(
-        Pose(phi, position.contiguous()),
-        velocity.contiguous(),
-        duration.reshape(batch).contiguous(),
-        bias.contiguous(),
-        by_bias.reshape(*batch, 9, 6).contiguous(),
-        covariance.reshape(*batch, 9, 9).contiguous(),
-    )
-
-
-def _rotation_vector(rotor: Tensor) -> Tensor:
-    return so3.log(so3.Rotor(rotor[:1], rotor[1:]))
+    # NumPy's views take a tenth of the time of torch's.
+    is_bare = sums.is_cpu and sums.dtype is torch.float64 and not _has_derivative(sums)
+    rows: Any = (sums.numpy() if is_bare else sums).reshape(*batch, -1)
+    parts = rows[..., :3], rows[..., 3:6], rows[..., 6:9], rows[..., 9], rows[..., 10:16]
+    matrices = rows[..., 16:70].reshape(*batch, 9, 6), rows[..., 70:][..., _SYMMETRIC]
+    position, phi, *rest = map(torch.from_numpy, parts + matrices) if is_bare else parts + matrices
+    # The constructor's checks would take as long as all the rest.
+    motion = Pose.__new__(Pose)
+    motion.phi, motion.t = phi, position
+    return Preintegrated(motion, *rest)
 
 
 def _step(sums: Tensor, sample: Tensor, sensor: Tensor) -> Tensor:
     """The sums after one more sample."""
-    position, w, v, velocity, duration, bias, by_bias, covariance = sums.split_with_sizes(_SUMS)
-    force, rate, by_sensor = _in_the_body(sample[:6] - bias, sensor[3:])
-    rotor, dt = so3.Rotor(w, v), sample[6]
+    position, phi, velocity, duration, bias, by_bias, covariance = sums.split_with_sizes(_SUMS)
+    force, rate = (sample[:6] - bias).chunk(2)
+    mount = so3.identity_like(force)
+    if is_mounted := len(sensor) > 3:
+        mount = so3.matrix(so3.exp(sensor[6:]))
+        force, rate = times(mount, force), times(mount, rate)
+        centripetal, by_rate = _centripetal(rate, sensor[3:6], mount)
+        force = force - centripetal
+    rotor, dt = so3.exp(phi), sample[6]
     rotation, increment = so3.matrix(rotor), so3.exp(rate * dt)
     tilt, back = -so3.times_hat(rotation, force) * dt, so3.matrix(so3.inverse(increment))
 
@@ -298,41 +345,52 @@ def _step(sums: Tensor, sample: Tensor, sensor: Tensor) -> Tensor:
         moved = of_position + dt * (of_velocity + 0.5 * added)
         return torch.cat([moved, _product(back, of_rotation), of_velocity + added])
 
-    # How the errors follow from the sample's own, for each second of it: (9, 6).
-    pushed, turned = _product(rotation, by_sensor[:3]), so3.right_jacobian(rate * dt, by_sensor[3:])
-    feed = torch.cat([0.5 * dt * pushed, turned, pushed])
-    noise = feed * sensor[[0, 0, 0, 1, 1, 1]]
-    slip = torch.diag(sums.new_tensor([1] * 3 + [0] * 6))[..., None] * sensor[2].square()
-    covariance = carried(carried(covariance.unflatten(0, (9, 9))).transpose(0, 1))
-    covariance = covariance + dt * (_product(noise, noise.transpose(0, 1)) + slip)
+    def with_position(errors: Tensor) -> Tensor:
+        """The nine errors, for those of rotation and velocity that a sample brings."""
+        return torch.cat([0.5 * dt * errors[3:], errors])
+
+    # How those follow from the accelerometer's and the gyroscope's, for each second of them.
+    pushed = _product(rotation, mount) if is_mounted else rotation
+    turned = so3.right_jacobian(rate * dt, mount)
+    if is_mounted:
+        turned = torch.cat([turned, -_product(rotation, by_rate)])
+    feed = sums.new_zeros(6, 6, sums.shape[1])
+    feed[3:, :3], feed[: len(turned), 3:] = pushed, turned
+    noise = torch.zeros_like(feed)
+    noise[: len(turned), : len(turned)] = sensor[1].square() * _product(
+        turned, turned.transpose(0, 1)
+    )
+    covariance = _on_both_sides(carried, covariance[_SYMMETRIC.tolist(), :])
+    for k in range(3):
+        # The accelerometer's noise is the same in every direction, however it is turned.
+        noise[3 + k, 3 + k] += sensor[0].square()
+    covariance = covariance + _on_both_sides(with_position, dt * noise)
+    for k in range(3):
+        covariance[k, k] += dt * sensor[2].square()
     gained = times(rotation, force) * dt
     return torch.cat(
         [
             position + dt * (velocity + 0.5 * gained),
-            *so3.compose(rotor, increment),
+            so3.log(so3.compose(rotor, increment)),
             velocity + gained,
             duration + dt,
             bias,
-            (carried(by_bias.unflatten(0, (9, 6))) - dt * feed).flatten(0, 1),
-            (0.5 * (covariance + covariance.transpose(0, 1))).flatten(0, 1),
+            (carried(by_bias.unflatten(0, (9, 6))) - with_position(dt * feed)).flatten(0, 1),
+            covariance.flatten(0, 1)[_UPPER.tolist()],
         ]
     )
 
 
-def _in_the_body(reading: Tensor, sensor_pose: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The specific force and the rate of turn at the body's origin, and their (6, 6) Jacobian."""
-    force, rate, eye = reading[:3], reading[3:], so3.identity_like(reading)
-    if not len(sensor_pose):
-        return force, rate, eye
-    lever, mount = sensor_pose[:3], so3.matrix(so3.exp(sensor_pose[3:]))
-    force, rate = times(mount, force), times(mount, rate)
-    by_force, by_rate = _product(mount, eye[:3]), _product(mount, eye[3:])
-    # The sensor also feels rate x (rate x lever).
-    swing = so3.cross(rate, lever)
-    by_swing = so3.cross(by_rate, lever[:, None])
-    by_centripetal = so3.cross(by_rate, swing[:, None]) + so3.cross(rate[:, None], by_swing)
-    by_force = by_force - by_centripetal
-    return force - so3.cross(rate, swing), rate, torch.cat([by_force, by_rate.expand_as(by_force)])
+def _on_both_sides(linear: Callable[[Tensor], Tensor], symmetric: Tensor) -> Tensor:
+    """A S A', where `linear` multiplies by A."""
+    return linear(linear(symmetric).transpose(0, 1))
+
+
+def _centripetal(rate: Tensor, lever: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """rate x (rate x lever), and its Jacobian by the rate times the matrix `columns`."""
+    swing, by_rate = so3.cross(rate, lever), so3.cross(columns, lever[:, None])
+    jacobian = so3.cross(columns, swing[:, None]) + so3.cross(rate[:, None], by_rate)
+    return so3.cross(rate, swing), jacobian
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
