@@ -1,6 +1,7 @@
 """Factors for optimal control. Pass dynamics to `Graph.constrain`, and costs to `Graph.add`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -8,11 +9,11 @@ from torch import Tensor
 from ..errors import GraphError
 from ..manifolds.vectors import Vectors
 from ..model import noise
-from ..model.factors import Factors
+from ..model.factors import Factors, Measurement, measurement_of
 from ..model.model import Model, times
-from ..model.variables import VariablesLike, space_of
+from ..model.variables import VariablesLike, are_variables, space_of
 from .custom import CustomResidual, custom_factors
-from .geometry import prior_model
+from .geometry import prior, prior_model
 
 
 def linear_dynamics(
@@ -57,6 +58,25 @@ def quadratic_cost(x: VariablesLike, weight: Any, target: Any = None) -> Factors
     data = {"value": (space.identity().tolist() if target is None else target, space)}
     size = space.tangent_size
     return Factors(prior_model(space), [x], size, data, noise.choose(size, information=weight))
+
+
+def constraint_of(given: Any, lower: Any, upper: Any) -> tuple[Measurement, tuple[Any, Any] | None]:
+    """What `Graph.constrain` adds for its arguments, and the bounds unless it is an equality."""
+    bounds = None if lower is None and upper is None else (lower, upper)
+    if are_variables(given):
+        space = space_of(given, "constrain: what is bounded")
+        if not isinstance(space, Vectors):
+            raise GraphError(
+                f"only vectors take bounds themselves; for {space}, bound a factor such as "
+                "prior(variables, value)"
+            )
+        if bounds is None:
+            raise GraphError("constrain: variables need lower or upper; graph.fix keeps them still")
+        given = prior(given, [0.0] * space.size)
+    measurement = measurement_of(given)
+    if signed := measurement.model.signed:
+        return replace(measurement, model=signed, size=None), bounds or (None, 0.0)
+    return measurement, bounds
 
 
 class _Defect(CustomResidual):
