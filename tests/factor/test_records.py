@@ -53,7 +53,6 @@ COSTS = {
     PLANE + "EDGE_PRIOR_SE2_XY 1 0 0 2 0.5 3": 0.5 * (2 + 2 + 12),
     PLANE + "EDGE_PRIOR_XY 5 0 3 2 0.5 3": 0.5 * (2 + 2 + 12),
     PLANE + "EDGE_BEARING_SE2_XY 1 5 0.25 8": 0.5 * 8 / 16,
-    PLANE + "PARAMS_SE2OFFSET 3 1 0 0\nEDGE_SE2_POINTXY_OFFSET 1 5 3 0 1 1 0 3": 0.5 * (4 + 3),
     SPACE + f"EDGE_SE3_PRIOR 1 2 0 0 0 0 0 0 1 {EYE6}": 0.5 * (14 + math.pi**2 / 4),
     SPACE + f"EDGE_SE3_PRIOR 1 7 0 0 0 0 0 0 1 {EYE6}": 0.5 * (19 + math.pi**2 / 4),
     SPACE + "EDGE_SE3_XYZ_PRIOR 1 7 0 0 0 1 0 0 2 0 3": 0.5 * (1 + 8 + 27),
@@ -292,8 +291,9 @@ def test_priors_and_offsets_that_were_added_in_python_are_written(read, written,
     graph.add(factor.prior(x, random_poses(dim, 3)), information=random_information(size, 3))
     graph.add(factor.gps(x[1], [1.0] * dim), sigmas=0.5)
     graph.add(factor.prior(points, [2.0] * dim), covariance=random_information(dim, 3))
-    graph.add(factor.landmark_position(x, points, [1.0] * dim, random_poses(dim, 3)))
-    if dim == 2:
+    if dim == 3:
+        graph.add(factor.landmark_position(x, points, [1.0] * dim, random_poses(dim, 3)))
+    else:
         graph.add(factor.bearing_only(x, points[0], 0.3), sigmas=0.1)
     assert float(read(written(graph)).cost()) == pytest.approx(float(graph.cost()), rel=1e-12)
     graph.add(factor.gps(x[1], [1.0] * dim, lever_arm=[1.0] * dim))

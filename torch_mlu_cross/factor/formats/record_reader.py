@@ -192,7 +192,7 @@ class _Reader:
         known, ids = self.source.offsets, rows.ids(-1)
         rows.require(
             np.array([one in known for one in ids]),
-            f"names a PARAMS_SE{self.group.dim}OFFSET that the file does not have",
+            "names a PARAMS_SE3OFFSET that the file does not have",
         )
         return unpack(torch.tensor([known[one] for one in ids], dtype=torch.float64).T)
 

@@ -193,8 +193,9 @@ class _Writer:
                 raise GraphError("no record holds the lever arm of a gps factor")
             tag = origin.tag or self.tags["position"]
         elif model == LANDMARK:
-            has_offset = "sensor" in data and self.group == SE2
-            tag = "EDGE_SE2_POINTXY_OFFSET" if has_offset else self.tags["sighting"]
+            if "sensor" in data and self.group == SE2:
+                raise GraphError("no 2-D record holds a landmark's sensor offset")
+            tag = self.tags["sighting"]
         elif model == BEARING_RANGE:
             tag = "BR"
         elif model == BEARING and entry.measurement.arguments[1].table.space == Vectors(2):

@@ -69,7 +69,6 @@ RECORDS = {
         "edge", SIM3, 2, 35, 28, order=_triangle_order([3, 4, 5, 0, 1, 2, 6])
     ),
     "EDGE_SE2_XY": Record("sighting", SE2, 2, 5, 3),
-    "EDGE_SE2_POINTXY_OFFSET": Record("sighting", SE2, 3, 5, 3, offset=True),
     "EDGE_SE3_TRACKXYZ": Record("sighting", SE3, 3, 9, 6, offset=True),
     "EDGE_BEARING_SE2_XY": Record("sighting", SE2, 2, 2, 1),
     "EDGE_PRIOR_SE2": Record("prior", SE2, 1, 9, 6),
