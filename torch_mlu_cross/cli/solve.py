@@ -1,4 +1,4 @@
-"""Solve a graph file. The exit status is 0 only if the solve converged."""
+"""Solve a graph file or a COLMAP model. The exit status is 0 only if the solve converged."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from .. import _extras, factor
 from ..factor.errors import listed
-from ..factor.formats import drawing, files, readings
+from ..factor.formats import colmap, drawing, files, is_folder, readings
 
 _NOT_CONVERGED = 3
 _STANDARD_OUTPUT = 1
@@ -18,16 +18,32 @@ _STANDARD_OUTPUT = 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", metavar="IN", help="a g2o, TORO, iSAM, BAL or Bundler file; - is standard input")
-    add("-o", "--output", metavar="OUT", help="write the solved graph; - is standard output")
+    add(
+        "input",
+        metavar="IN",
+        help="a g2o, TORO, iSAM, BAL or Bundler file, - for standard input, or a COLMAP folder",
+    )
+    add(
+        "-o",
+        "--output",
+        metavar="OUT",
+        help="write the solved graph or model; - is standard output",
+    )
     add("--robust", action="store_true", help="reject false edges; consecutive ids are trusted")
-    add("--plot", metavar="PNG", help="draw the trajectory before and after")
+    add("--plot", metavar="PNG", help="draw the trajectory or the scene before and after")
     add("--json", action="store_true", help="print the report as JSON")
     add("--tum", metavar="FILE", help="write the trajectory in the TUM format")
     add("--kitti", metavar="FILE", help="write the trajectory in the KITTI format")
     add("--repair", action="store_true", help="mend indefinite information matrices")
     add("--noise", choices=list(readings.FORMS), help="what the noise of iSAM's records is")
     add("--skip-unknown", action="store_true", help="skip unknown records, and count them")
+    add(
+        "--refine",
+        metavar="LIST",
+        type=lambda text: [] if text == "none" else text.replace(",", " ").split(),
+        help=f"what of a COLMAP model is free beside its frames and points: none, or some of "
+        f"{', '.join(colmap.REFINABLE)} (default: {','.join(colmap.REFINED)})",
+    )
     add("--keep-guess", action="store_true", help="start from the file's vertices")
     add("--method", choices=["gauss-newton", "levenberg-marquardt"], default="gauss-newton")
     add("--elimination", choices=["cholesky", "qr"])
@@ -41,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         repair=arguments.repair,
         noise=arguments.noise,
         skip_unknown=arguments.skip_unknown,
+        refine=arguments.refine,
     )
     with _status_line() as progress:
         result = graph.optimize(
@@ -73,10 +90,14 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         _extras.require("matplotlib", "plot")
     for path in _outputs(arguments):
-        files.require_writable(path)
+        is_model = path is arguments.output and is_folder(arguments.input)
+        (colmap if is_model else files).require_writable(path)
     taken = [_identity(path) for path in _outputs(arguments)]
     if arguments.input != files.STANDARD_STREAM and os.path.isfile(arguments.input):
         taken.append(_identity(arguments.input))
+    if is_folder(arguments.input):
+        folders = filter(None, (arguments.input, arguments.output))
+        taken += [_identity(path) for folder in folders for path in colmap.paths_in(folder)]
     for path in filter(None, (arguments.plot, arguments.tum, arguments.kitti)):
         if path != os.devnull and taken.count(_identity(path)) > 1:
             raise factor.GraphError(f"{path} would overwrite the input or another output")
