@@ -17,7 +17,7 @@ from ..model.feed import take
 from ..model.table import State
 from ..problem.problem import Problem
 from ..problem.structure import components
-from . import symmetry
+from . import baselines, symmetry
 
 
 class Pieces(NamedTuple):
@@ -128,6 +128,9 @@ def _hold_scales(
     piece = pieces.of_column[own]
     pins = np.bincount(pieces.of_column[pinned], minlength=len(pieces.motions))
     grows = (pins == 1) & ((pieces.motions & Motion.SCALE.value) > 0)
+    if grows.any():
+        scaled = pieces.of_column[baselines.scaled_poses(problem, state)]
+        grows[scaled[scaled >= 0]] = False
     assert dim
     for centre in np.flatnonzero(pinned[own] & grows[piece]):
         others = np.flatnonzero((piece == piece[centre]) & ~pinned[own])
