@@ -1,6 +1,7 @@
 """`Graph`: variables and the factors that join them."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from .manifolds.custom import as_space
 from .manifolds.groups import is_list_of_transforms
 from .manifolds.laws import steps_can_keep
 from .manifolds.protocol import Manifold, Space
+from .manifolds.similarities import Sim3
 from .manifolds.vectors import Vectors
 from .model.factors import Factors, measurement_of
 from .model.table import Selection
@@ -46,8 +48,17 @@ class Graph:
 
     @property
     def poses(self) -> Variables:
-        """All poses. Those of a file are in the order of their ids."""
-        return self._all("poses", lambda space, name: isinstance(space, Poses))
+        """All poses. Those of a file are in the order of their ids.
+
+        A Sim(3) file's are similarities, and a COLMAP model's leave out its rigs' sensors.
+        """
+
+        def is_pose(space: Space, name: str) -> bool:
+            if isinstance(space, Poses):
+                return name != "rig sensor"
+            return space == Sim3 and name == "pose"
+
+        return self._all("poses", is_pose)
 
     @property
     def landmarks(self) -> Variables:
@@ -58,6 +69,23 @@ class Graph:
     def factors(self) -> tuple[Factors, ...]:
         """What each `add` returned, but for those that have been removed."""
         return tuple(self._contents.store.handles.values())
+
+    def variables(self, name: str, ids: int | Sequence[int] | None = None) -> Variables:
+        """The variables of a name, such as a file's "intrinsics", or those with the given id or ids."""
+        if ids is None:
+            return self._all(f"variables named {name!r}", lambda space, own: own == name)
+        wanted: Any = ids.tolist() if hasattr(ids, "tolist") else ids
+
+        def of_space(space: Space) -> Variables:
+            return self._all(name, lambda *found: found == (space, name))
+
+        # Variables of one name may be of several sizes, and the ids tell which is meant.
+        for space in self._contents.tables:
+            with contextlib.suppress(GraphError):
+                return of_space(space).with_ids(wanted)
+        raise GraphError(
+            f"this graph has no variables of one size named {name!r} with ids {wanted}"
+        )
 
     def add_poses(
         self,
