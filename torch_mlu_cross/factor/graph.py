@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .errors import GraphError
+from .factors.control import constraint_of
 from .manifolds.custom import as_space
 from .manifolds.groups import is_list_of_transforms
 from .manifolds.laws import steps_can_keep
@@ -23,8 +24,8 @@ from .pose import POSES, Pose, Poses
 from .problem.contents import Contents
 from .problem.linear_system import LinearSystem
 from .problem.precision import Precision
-from .result import Result
-from .solver.options import Options
+from .result import Result, multipliers_of
+from .solver.options import Options, deadline_after
 from .tensors import as_float_tensor
 
 
@@ -163,9 +164,20 @@ class Graph:
         forms = {"sigmas": sigmas, "covariance": covariance, "information": information}
         return self._contents.add_factors(measurement_of(factors), forms, loss, trusted)
 
-    def constrain(self, factors: Factors) -> Factors:
-        """Add factors as hard constraints: their residuals must be zero, and cost nothing."""
-        return self._contents.add_factors(measurement_of(factors), {}, hard=True)
+    def constrain(
+        self, factors: Factors | VariablesLike, *, lower: Any = None, upper: Any = None
+    ) -> Factors:
+        """Add factors as hard constraints, which cost nothing, and return their handle.
+
+        With no bounds their residuals must be zero. An obstacle or a limit must not be passed.
+
+        Args:
+            factors: or vectors, whose own entries are then what is bounded.
+            lower, upper: bounds on the residuals, shaped as `sigmas` are. Either may be left out,
+                and any entry may be infinite.
+        """
+        measurement, bounds = constraint_of(factors, lower, upper)
+        return self._contents.add_factors(measurement, {}, hard=True, bounds=bounds)
 
     def remove(self, what: Factors | VariablesLike, at: Any = None) -> None:
         """Remove factors, by the handle that `add` returned, or variables with all their factors.
@@ -265,6 +277,7 @@ class Graph:
         elimination: str | None = None,
         robust: bool = False,
         progress: Callable[[str], None] | None = None,
+        time_limit: float | None = None,
     ) -> Result:
         """Minimise the cost. The graph stays as it was.
 
@@ -272,7 +285,8 @@ class Graph:
         variable, and whatever tensors a custom factor uses.
 
         Args:
-            start: values to begin from in place of the guess, such as an earlier result.
+            start: values to begin from in place of the guess, such as an earlier result, whose
+                multipliers and active constraints are then the first guess too.
             initialize: whether to work out a start from the measurements. By default it does so
                 unless `start` is given.
             method: "gauss-newton", which shortens or damps a step only if it fails, or
@@ -281,13 +295,15 @@ class Graph:
                 `tolerance * cost`, or by no more than rounding. The default is 1e-9, or 1e-14 if
                 a gradient is wanted.
             step_tolerance: converged, too, when no entry of such a step is larger than this.
-            constraint_tolerance: and only if no constraint's residual is larger than this, or than
+            constraint_tolerance: and only if no constraint is off by more than this, or than
                 rounding.
             elimination: "cholesky", or "qr", which is slower and never forms the normal equations.
                 By default it is Cholesky, and QR takes over if that loses too many digits.
             robust: find the factors that disagree with the rest, among those not `trusted`, and
                 solve without them.
             progress: is called with a line of text after each step.
+            time_limit: in seconds. Once they have passed, the solve begins no further elimination,
+                and returns its best point with the reason "time_limit".
 
         Raises:
             UnderconstrainedError: the factors leave some variables undetermined.
@@ -305,6 +321,8 @@ class Graph:
             constraint_tolerance,
             initialize=start is None if initialize is None else initialize,
             robust=robust,
+            deadline=deadline_after(time_limit),
+            multipliers=multipliers_of(start),
         )
         contents = self._contents
         return Result(solve(contents, _snapshot(start), options), contents.store.handles)

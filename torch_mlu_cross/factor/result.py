@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .model.factors import Factors
+from .model.factors import Factors, measurement_of
 from .model.model import Model
 from .model.table import State
 from .model.values import Snapshot, Values, locate
@@ -41,12 +41,13 @@ class Result(Values):
         reduced_chi_squared: twice the cost for each degree of freedom, which is about 1 if the noise
             is as stated. It is NaN if there are only as many residuals as unknowns.
         history: the cost after initialisation, and after each of the `iterations` steps.
-        reason: "converged", "max_iterations" or "failed". In each case the values are the best found.
+        reason: "converged", "max_iterations", "time_limit" or "failed". In each case the values are
+            the best found.
         message: the reason in a sentence.
         notes: what the solver decided by itself, such as which poses it held.
         rejected: the factors that the robust mode threw out.
         seconds: the time of each phase.
-        violation: the largest absolute residual of any hard constraint.
+        violation: the most by which any hard constraint is not met.
         clearance: the least distance of a planned body from an obstacle, along its whole way.
         limit_excess: by how much a plan's worst joint or speed is past its limit. Within, it is 0.
         feasible: whether the hard constraints are met, the clearance is positive and the limit
@@ -57,7 +58,7 @@ class Result(Values):
         problem, outcome = solution.problem, solution.outcome
         batched = problem.form.batched
         super().__init__(Snapshot(problem.structure.columns.rosters, solution.state, batched))
-        self._solution = solution
+        self._solution, self._added = solution, added
 
         def shaped(values: np.ndarray) -> Any:
             return torch.tensor(values) if batched else values.item()
@@ -85,15 +86,27 @@ class Result(Values):
         self.clearance, self.limit_excess = shaped(clearance), shaped(excess)
         self.feasible = shaped((clearance > 0) & (excess <= 0) & solution.constraints_met)
 
+    def multipliers(self, constraints: Factors) -> Tensor:
+        """The Lagrange multipliers, (*constraints.shape, m), by the handle that `constrain` gave.
+
+        One is how fast the least cost would fall if its bound rose: positive at an upper bound,
+        negative at a lower one, and zero between them. They carry no gradient.
+        """
+        return self._as_tensor(self._by_constraint(constraints, self._solution.outcome.multipliers))
+
+    def active(self, constraints: Factors) -> Tensor:
+        """Which entries their bounds hold back or, if a solve has failed for that, are in conflict."""
+        return self._as_tensor(self._by_constraint(constraints, self._solution.outcome.active)) != 0
+
     def covariance(self, variables: VariablesLike) -> Tensor:
         """The marginal covariance of each variable, (*variables.shape, size, size).
 
         It is that of a step: for a pose in its own frame, translation first. Whatever was fixed or held
-        has none, and the rest are relative to it. It carries no gradient. In a batch, a graph that is
-        undetermined gets NaN.
+        has none, and the rest are relative to it. Active constraints count as exact. It carries no
+        gradient. In a batch, a graph that is undetermined gets NaN.
 
         Raises:
-            GraphError: rounding leaves it too few digits, or the graph has hard constraints.
+            GraphError: rounding leaves it too few digits.
         """
         scalars = self._scalars(variables)
         blocks = self._covariances.of_each(scalars.reshape(-1, scalars.shape[-1]))
@@ -112,6 +125,14 @@ class Result(Values):
         with torch.inference_mode(False), torch.no_grad():
             return Covariances(self._solution.problem, outcome)
 
+    def _by_constraint(self, constraints: Factors, rows: np.ndarray | None) -> np.ndarray:
+        from .solver.constrained.rows import of_entry
+
+        number = next((n for n, handle in self._added.items() if handle is constraints), -1)
+        own, rows = measurement_of(constraints), np.zeros((1, 0)) if rows is None else rows
+        found = of_entry(self._solution.problem, number, (own.count, own.size or 0), rows)
+        return found.reshape(len(found), *own.shape, -1)
+
     def _scalars(self, variables: VariablesLike) -> np.ndarray:
         space, slots = locate(self._snapshot.rosters, variables)
         return self._solution.problem.structure.columns.scalars(space).T[slots]
@@ -129,6 +150,13 @@ class Result(Values):
         return (
             f"<Result: cost {self.cost}, {self.reason} after {self.iterations} iterations{notes}>"
         )
+
+
+def multipliers_of(start: Values | None) -> tuple[Any, np.ndarray] | None:
+    """As `Options` takes them."""
+    if not isinstance(start, Result) or start._solution.outcome.multipliers is None:
+        return None
+    return start._solution.problem.structure, start._solution.outcome.multipliers
 
 
 def _measured(

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import GraphError
 from ..manifolds import poses
 from ..manifolds.protocol import Motion, Space
+from ..manifolds.vectors import Vectors
 from ..model.factors import Factors
 from ..model.model import ABSOLUTE, Model, Symmetry
 from ..model.variables import VariablesLike, space_of
@@ -46,7 +47,7 @@ def between(first: VariablesLike, second: VariablesLike, measured: Any) -> Facto
 
 
 def prior_model(space: Space) -> Model:
-    return Model("prior", Prior(space), opaque=space.is_opaque)
+    return Model("prior", Prior(space), opaque=space.is_opaque, affine=isinstance(space, Vectors))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from ..manifolds.groups import Transform, group_of, is_list_of_transforms
 from ..manifolds.protocol import Space
 from ..tensors import as_float_tensor
 from . import noise
+from .bounds import Bounds
 from .closures import Captured
 from .feed import Datum
 from .model import Model
@@ -31,6 +32,7 @@ class Measurement:
         shape: () or (n,), to which the `arguments` broadcast.
         size: the entries of a residual, or None if only a call can tell.
         captured: what a custom function took from outside when the factors were made.
+        bounds: of an inequality.
     """
 
     model: Model
@@ -41,6 +43,7 @@ class Measurement:
     data: Mapping[str, Datum]
     noise: Noise | None
     captured: Captured
+    bounds: Bounds | None = None
 
     @property
     def count(self) -> int:
@@ -61,7 +64,13 @@ class Measurement:
             if name in self.data
         }
         new_noise = noise.choose(self.size, **changes) or self.noise
-        return replace(self, data={**self.data, **data}, noise=new_noise)
+        bounds = self.bounds
+        if sides := {x: changes[x] for x in Bounds._fields if x in changes and x not in data}:
+            bounds = bounds or Bounds.of(self.size, self.model.name, 0, 0)
+            bounds = bounds.updated(self.size, self.model.name, sides)
+        if bounds and new_noise:
+            raise GraphError("a constraint with bounds has no noise")
+        return replace(self, data={**self.data, **data}, noise=new_noise, bounds=bounds)
 
 
 class Factors:
@@ -113,6 +122,9 @@ class Factors:
 
     def update(self, **changes: Any) -> None:
         """Replace data, by the names that made the factors, the noise, by its form, or the `loss`.
+
+        A constraint takes `lower` and `upper`, unless its data has those names. None lifts a bound,
+        and the side that is not named stays, which for an equality is 0.
 
         The graph keeps its analysis, so solving it again is cheaper than building it anew.
         """

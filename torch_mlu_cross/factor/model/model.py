@@ -44,6 +44,10 @@ class Model:
         opaque: the residual may use tensors that are not among its arguments.
         clearance: gives each factor's distance from an obstacle, which should be positive.
         excess: gives by how much each factor is past a limit.
+        signed: what takes its place as a constraint, with the same arguments and data, and a
+            residual of any size that has to be 0 or less. A hinge has no slope at its limit.
+        affine: each entry of the residual is an affine function of the variables, which are
+            vectors. A bound on an entry that has one scalar in it is then a bound on that scalar.
         depth: gives how far each factor's point is in front of its camera.
     """
 
@@ -55,6 +59,8 @@ class Model:
     clearance: Callable[..., Tensor] | None = field(default=None, compare=False)
     excess: Callable[..., Tensor] | None = field(default=None, compare=False)
     depth: Callable[..., Tensor] | None = field(default=None, compare=False)
+    signed: "Model | None" = field(default=None, compare=False)
+    affine: bool = field(default=False, compare=False)
 
     @property
     def is_measurement(self) -> bool:

@@ -27,6 +27,7 @@ class FactorBatch:
         origin: (2, factors), each factor's identity: the number of its `add`, and its place there.
         symmetry: the model's or, where that has none, what a trial has found.
         weights: multiply each factor's cost. The robust mode sets them.
+        bounds: the lower and the upper ones of inequalities, each (size, graphs, factors).
     """
 
     model: Model
@@ -41,6 +42,7 @@ class FactorBatch:
     trusted: np.ndarray
     symmetry: Symmetry | None
     weights: Tensor | None = None
+    bounds: tuple[Tensor, ...] = ()
 
     def __len__(self) -> int:
         return self.slots.shape[1]
@@ -91,6 +93,7 @@ class FactorBatch:
             whitener=None if self.whitener is None else pick(self.whitener),
             trusted=self.trusted[keep],
             weights=None if self.weights is None else pick(self.weights),
+            bounds=tuple(map(pick, self.bounds)),
         )
 
     def gather(self, state: State) -> list[Tensor]:

@@ -13,6 +13,7 @@ from ..errors import GraphError
 from ..manifolds.groups import Transform
 from ..manifolds.protocol import Space
 from ..model import losses, noise
+from ..model.bounds import Bounds
 from ..model.factors import Measurement
 from ..model.feed import Datum, Format, Layout, components_first, spread, stack, take
 from ..model.table import Roster, Selection, State, Table
@@ -97,6 +98,7 @@ class Contents:
         loss: Any = None,
         trusted: Any = False,
         hard: bool = False,
+        bounds: tuple[Any, Any] | None = None,
     ) -> Entry:
         arguments = tuple(map(self.own, measurement.arguments))
         trusted = np.array(trusted.tolist() if isinstance(trusted, Tensor) else trusted)
@@ -105,8 +107,9 @@ class Contents:
         self.precision.observe(measurement.data.values())
         size = measurement.size or _residual_size(measurement, self.precision.format())
         chosen = None if hard else noise.choose(size, **noise_forms) or measurement.noise
+        limits = Bounds.of(size, measurement.model.name, *bounds) if bounds else None
         return Entry(
-            replace(measurement, arguments=arguments, size=size, noise=chosen),
+            replace(measurement, arguments=arguments, size=size, noise=chosen, bounds=limits),
             size,
             losses.accept(loss, self.precision.format()),
             hard,
@@ -228,7 +231,7 @@ def _residual_size(measurement: Measurement, form: Format) -> int:
     with torch.no_grad():
         data = [
             components_first(spread(stack([datum.value]), layout, form)[:1, :1])
-            for datum, layout in inputs_of(replace(measurement, noise=None), form)
+            for datum, layout in inputs_of(replace(measurement, noise=None, bounds=None), form)
         ]
         spaces = [argument.table.space for argument in measurement.arguments]
         points = [space.identity().to(form.device, form.dtype) for space in spaces]

@@ -43,10 +43,12 @@ class Entry:
 
 
 def inputs_of(measurement: Measurement, form: Format) -> list[tuple[Datum, Layout]]:
-    """The data and then the noise, if there is any, checked against the factors' shape."""
+    """The data and then any noise or bounds, checked against the factors' shape."""
     named = list(measurement.data.items())
     if measurement.noise:
         named.append((measurement.noise.form, measurement.noise.datum))
+    if measurement.bounds:
+        named += zip(measurement.bounds._fields, measurement.bounds, strict=True)
     return [
         (datum, Layout.of(datum, measurement.shape, form, f"{measurement.model.name}: {name}"))
         for name, datum in named
@@ -78,6 +80,7 @@ def likeness(entry: Entry, inputs: list[tuple[Datum, Layout]]) -> Hashable:
         (measurement.model, entry.size, entry.loss, entry.hard),
         tuple(argument.table.space for argument in measurement.arguments),
         measurement.noise and measurement.noise.form,
+        measurement.bounds is None,
         tuple((x.own, d.tensor.is_floating_point() or d.tensor.dtype) for d, x in inputs),
     )
 
@@ -159,7 +162,7 @@ class PreparedBatch:
 
     @property
     def data(self) -> list[Feed]:
-        """The feeds but for the noise's."""
+        """The feeds but for the noise's and the bounds'."""
         return self._feeds[: len(self.first.measurement.data)]
 
     def _rows(self) -> _Rows:
@@ -200,7 +203,7 @@ def _rows_of(entries: Mapping[int, Entry]) -> _Rows:
 def _with_whitener(
     batch: FactorBatch, measurement: Measurement, rosters: Mapping[Space, Roster], feeds: list[Feed]
 ) -> FactorBatch:
-    """For a batch whose last datum is still its noise. Refuses what is not valid."""
+    """For a batch whose last datum is still its noise, or a bound. Refuses what is not valid."""
 
     def refuse(bad: Tensor, what: str, requirement: str) -> None:
         if bad.any():
@@ -212,6 +215,10 @@ def _with_whitener(
         form = measurement.noise.form
         whitener, invalid = noise.whitener(form, data.pop(), feeds[-1].epsilon)
         refuse(invalid, form, measurement.noise.requirement)
+    if measurement.bounds:
+        *data, lower, upper = data
+        refuse(~(upper - lower >= 0), "lower", "at most upper, with a number between them")
+        batch = replace(batch, bounds=(lower, upper))
     batch = replace(batch, whitener=whitener)
     for k, (name, expected) in enumerate(measurement.expected.items()):
         # A sum is finite if its terms are, and is much quicker to test.

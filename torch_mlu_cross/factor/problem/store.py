@@ -11,6 +11,7 @@ import torch
 from ..errors import GraphError
 from ..manifolds.protocol import Space
 from ..model import losses
+from ..model.bounds import Bounds
 from ..model.factors import Factors
 from ..model.feed import Format
 from ..model.journal import Journals
@@ -32,7 +33,9 @@ class AddedFactors(Factors):
     def update(self, **changes: Any) -> None:
         store = self._store
         entry = store.entries[store.number_of(self)]
-        measurement = entry.measurement.updated(changes, options=["loss"])
+        measurement = entry.measurement.updated(
+            changes, options=["loss", *Bounds._fields * entry.hard]
+        )
         entry = replace(entry, measurement=measurement)
         # A custom factor may have a datum of that name.
         if "loss" in changes and "loss" not in measurement.data:

@@ -14,9 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..model.table import State
-from ..problem.problem import Evaluation, Problem
+from ..problem.problem import Problem
+from . import constrained
 from .linear import LinearSolver
 from .options import Options
+from .outcome import Outcome
 from .proposals import Proposals
 from .rounding import Resolution, Rounding
 from .secant import Secants
@@ -31,25 +33,6 @@ _FAR = 0.5
 # The last step's gain is usually this far below the tolerance.
 _OVERSHOOT = 1e-2
 _BELOW_TOLERANCE = "a further step would gain less than the tolerance"
-
-
-class Outcome(NamedTuple):
-    """Where a descent ended. `reasons` and `messages` are object arrays, one entry for each graph.
-
-    `solver` and `rounding` are those of the last step, and None if the start was not even finite.
-    """
-
-    evaluation: Evaluation
-    history: list[np.ndarray]
-    reasons: np.ndarray
-    messages: np.ndarray
-    solver: LinearSolver | None
-    rounding: Rounding | None
-    multipliers: np.ndarray | None
-
-    @property
-    def state(self) -> State:
-        return self.evaluation.state
 
 
 class _Proposal(NamedTuple):
@@ -67,6 +50,8 @@ class _Proposal(NamedTuple):
 
 
 def descend(problem: Problem, start: State, options: Options) -> Outcome:
+    if problem.is_constrained:
+        return constrained.descend(problem, start, options)
     return _Descent(problem, start, options).run()
 
 

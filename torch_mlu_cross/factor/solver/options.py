@@ -1,8 +1,10 @@
 """The settings of a solve. `Graph.optimize` says what each means."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ..errors import GraphError
 
@@ -10,6 +12,15 @@ _METHODS = ("gauss-newton", "levenberg-marquardt")
 _DEFAULT_TOLERANCE = 1e-9
 # A gradient is that of the exact solution, so while iterations last the solve goes closer to it.
 _GRADIENT_TOLERANCE = 1e-14
+NEVER = 2**63 - 1
+
+
+def deadline_after(seconds: float | None) -> int:
+    if seconds is None:
+        return NEVER
+    if not isinstance(seconds, int | float) or not seconds >= 0:
+        raise GraphError(f"time_limit must be a number of seconds, 0 or more, not {seconds!r}")
+    return int(min(time.perf_counter_ns() + 1e9 * seconds, NEVER))
 
 
 @dataclass(frozen=True)
@@ -19,6 +30,8 @@ class Options:
         differentiable: a gradient of the solution is wanted.
         each_row: a step must be negligible for the residuals one by one, and not only in sum.
         wary: far from a minimum, Gauss-Newton gives way to damping unless its step is as predicted.
+        deadline: as `time.perf_counter_ns` counts.
+        multipliers: an earlier solve's `Structure`, and its multipliers.
     """
 
     method: str = "gauss-newton"
@@ -33,6 +46,8 @@ class Options:
     differentiable: bool = False
     each_row: bool = True
     wary: bool = False
+    deadline: int = NEVER
+    multipliers: tuple[Any, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.method not in _METHODS:

@@ -14,6 +14,10 @@ class Outcome(NamedTuple):
     """Where a descent ended. `reasons` and `messages` are object arrays, one entry for each graph.
 
     `solver` and `rounding` are those of the last step, and None if the start was not even finite.
+
+    Under constraints, `evaluation` is that of the `active` rows as equalities: their residuals are
+    counted from their bounds, and the other constraints' rows are zero. `active` is (graphs, rows),
+    with -1 at a lower bound and 1 at an upper one. `met` and `violation` are for each graph.
     """
 
     evaluation: Evaluation
@@ -23,6 +27,9 @@ class Outcome(NamedTuple):
     solver: LinearSolver | None
     rounding: Rounding | None
     multipliers: np.ndarray | None
+    active: np.ndarray | None = None
+    met: np.ndarray | None = None
+    violation: np.ndarray | None = None
 
     @property
     def state(self) -> State:
