@@ -11,7 +11,7 @@ from ..problem.batch import FactorBatch
 from ..problem.problem import Problem
 from ..solver.descent import descend
 from ..solver.options import Options
-from . import chordal, landmarks
+from . import chordal, landmarks, scenes
 from .alignment import aligned
 from .choice import best, mix
 from .intersection import intersected
@@ -68,14 +68,15 @@ def from_frames_alone(problem: Problem, given: State) -> State:
     if any(batch.model in sightings.SIGHTINGS for batch in problem.batches):
         state = landmarks.place(problem, state)
     if state is given:
-        return given
+        return scenes.placed(problem, given)
     candidates = [state]
     for space in given:
         if isinstance(space, Poses) and measures_positions(problem, space):
             linkage = Linkage(problem, given, space)
             layout = aligned(linkage, linkage.layout(candidates[-1]))
             candidates.append(linkage.state(layout, candidates[-1], linkage.in_the_world))
-    return best(problem, [_with_held_entries(problem, one, given) for one in candidates])
+    candidates = [_with_held_entries(problem, one, given) for one in candidates]
+    return best(problem, [scenes.placed(problem, one) for one in candidates])
 
 
 def _with_held_entries(problem: Problem, state: State, given: State) -> State:

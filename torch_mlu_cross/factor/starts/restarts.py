@@ -11,7 +11,7 @@ from ..problem.problem import Problem
 from ..solver.descent import Outcome, descend
 from ..solver.fit import Fit
 from ..solver.options import Options
-from . import chordal
+from . import chordal, scenes
 from .choice import best, mix
 from .links import Layout, Linkage, sum_by
 from .relaxation import relaxed
@@ -67,6 +67,8 @@ def _another_start(problem: Problem, given: State, start: State, outcome: Outcom
         b.model.symmetry is None and b.symmetry == ABSOLUTE for b in problem.batches
     ):
         state = mix(problem, costly, _turned(problem, given, state), state)
+    if costly.any():
+        state = scenes.relocated(problem, outcome.evaluation, state)
     if costly.any() and problem.points.any():
         state = recalled(problem, outcome, state, costly)
     return None if state is solved else state

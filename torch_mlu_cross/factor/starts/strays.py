@@ -44,7 +44,8 @@ def recalled(problem: Problem, outcome: Outcome, state: State, doubtful: np.ndar
         graphs, views = np.nonzero(is_stray)
         strays[graphs, own[views, seen[0]]] = True
         values = on_host(moved[space])
-        values[graphs, points[views]] = middles[graphs, views]
+        at, held = (graphs, points[views]), problem.held[:, columns.scalars(space).T]
+        values[at] = np.where(held[at], values[at], middles[graphs, views])
         moved[space] = torch.from_numpy(np.moveaxis(values, -1, 0)).to(state[space])
     if not strays.any():
         return state
