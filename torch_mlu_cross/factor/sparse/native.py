@@ -122,7 +122,7 @@ def triangle_in(memory: np.ndarray, analysis: Analysis, plan: Eliminator) -> Tri
     return Triangle(analysis, panels, vectors[0], vectors[1])
 
 
-@helper
+@inlined
 def factorize(
     address: int,
     memory: Floats,
@@ -133,6 +133,15 @@ def factorize(
     listener: Integers,
 ) -> None:
     """The symmetric left' right, with the (graphs, columns) parts of a `Damping`."""
+    term = on_stack(Term(read(Eliminator, address).rows, left, right, 0))
+    factorize_terms(address, memory, term, relative, absolute, listener)
+
+
+@helper
+def factorize_terms(
+    address: int, memory: Floats, term: int, relative: Floats, absolute: Floats, listener: Integers
+) -> None:
+    """The same for the sum of the `Term` at that address and those that follow it."""
     plan = read(Eliminator, address)
     size, shared = plan.graphs * plan.columns, stack(SHARED_SIZE)
     for i in range(size):
@@ -144,7 +153,7 @@ def factorize(
     job = Factorization(
         plan.layout,
         plan.sources,
-        on_stack(Term(plan.rows, left, right, 0)),
+        term,
         relative,
         plan.columns,
         1,
