@@ -12,20 +12,28 @@ from ..manifolds.vectors import Vectors
 from ..model.values import Values
 from ..model.variables import space_of
 from ..result import Result
+from . import scene_drawing
 from .files import replacing
 
 
 def save(path: str | os.PathLike[str], graph: Graph, result: Result) -> None:
-    """Write a PNG of the poses, the edges between them and the landmarks. Rejected edges are red."""
-    figure = _extras.require("matplotlib.figure", "plot").Figure((11, 5.5), layout="constrained")
+    """Write a PNG of a scene, or else of the poses, the edges between them and the landmarks."""
+    is_scene = scene_drawing.is_scene(graph)
+    size = (16 if is_scene else 11, 5.5)
+    figure = _extras.require("matplotlib.figure", "plot").Figure(size, layout="constrained")
+    (scene_drawing.draw if is_scene else _draw_both)(figure, graph, result)
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=100, bbox_inches="tight")
+
+
+def _draw_both(figure: Any, graph: Graph, result: Result) -> None:
+    """Rejected edges are red."""
     dim = space_of(graph.poses, "the poses", LieGroup).dim
     panels = figure.subplots(1, 2, subplot_kw={"projection": "3d"} if dim == 3 else {})
     _draw(panels[0], graph, graph.guess(), set())
     _draw(panels[1], graph, result, {(id(one.factors), one.position) for one in result.rejected})
     panels[0].set_title(f"before: cost {result.initial_cost:,.6g}")
     panels[1].set_title(f"after: cost {result.cost:,.6g}")
-    with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=100, bbox_inches="tight")
 
 
 def _draw(axes: Any, graph: Graph, values: Values, rejected: set[tuple[int, int]]) -> None:
