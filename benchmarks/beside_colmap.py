@@ -134,7 +134,7 @@ def main() -> None:
     parser.add_argument("--text", action="store_true")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    pycolmap.logging.minloglevel = int(pycolmap.logging.ERROR)
+    pycolmap.logging.minloglevel = pycolmap.logging.stderrthreshold = int(pycolmap.logging.ERROR)
     print(f"{machine()}; pycolmap {pycolmap.__version__}")
     with tempfile.TemporaryDirectory() as folder:
         (adjust if arguments.work == "adjust" else read)(Path(folder), arguments)

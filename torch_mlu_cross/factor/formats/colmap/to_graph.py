@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...errors import FileFormatError, GraphError, listed
 from ...factors.camera import reprojection
+from ...factors.geometry import prior
 from ...factors.lenses import LENSES
 from ...graph import Graph, contents_of
 from ...model.variables import Variables
@@ -28,6 +29,8 @@ _LEAST_FOR_A_POINT, _LEAST_FOR_A_POSE = 2, 3
 _MOST_ROUNDS = 20
 # Far above what six printed digits lose.
 _SAME_POSE = 1e-3
+# Real lenses have coefficients of up to a few units, which this leaves free.
+_DENOMINATOR_SIGMA = 10
 
 
 class Source(NamedTuple):
@@ -106,10 +109,11 @@ class _Builder:
         self._hold(frames, self._counts(scene.frame_of, len(frames)) == 0, self.noun)
         self._hold(points, np.bincount(scene.point_of[used], minlength=len(points)) == 0, "point")
         self._hold_mounts(mounts)
+        self._steady_denominators(source)
         return graph
 
     def _add(
-        self, add: Callable[..., Variables], guess: Any, ids: Sequence[int], name: str
+        self, add: Callable[..., Variables], guess: Any, ids: Sequence[int] | np.ndarray, name: str
     ) -> Variables:
         """They are added in the order of their ids, and returned in that of their rows."""
         order = np.argsort(ids, kind="stable")
@@ -197,6 +201,25 @@ class _Builder:
         self._hold(intrinsics, left < size - len(held), "camera")
         if (idle := self._counts(scene.camera_of, len(self.model.cameras))[rows] == 0).any():
             graph.fix(intrinsics[idle])
+
+    def _steady_denominators(self, source: Source) -> None:
+        """FULL_OPENCV divides one polynomial by another, and a common factor of the two cancels.
+
+        Left alone, both grow without end to fit the noise with a pole, and no solve converges.
+        """
+        name = "FULL_OPENCV"
+        if "distortion" not in self.refine or name in self.own_models:
+            return
+        is_below = [x in ("k4", "k5", "k6") for x in LENSES[name].parameters]
+        information = torch.diag(torch.tensor(is_below).double()) / _DENOMINATOR_SIGMA**2
+        for rows, intrinsics in source.intrinsics:
+            if self.model.cameras[rows[0]].model == name:
+                given = [self.model.cameras[row].parameters for row in rows]
+                self.graph.add(prior(intrinsics, given), information=information, trusted=True)
+                self.graph.notes.append(
+                    f"gave k4, k5 and k6 of {name} a prior of sigma {_DENOMINATOR_SIGMA}, as they "
+                    "can otherwise cancel k1, k2 and k3 and grow without end"
+                )
 
     def _hold_mounts(self, mounts: Variables) -> None:
         scene = self.scene
