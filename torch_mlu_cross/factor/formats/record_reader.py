@@ -136,7 +136,7 @@ class _Reader:
             self._add(rows, make(poses[first], self.variables["landmark"][second], *data))
         for rows, (places,) in priors:
             self._add(rows, self._prior(rows, self.variables[_ENDS[rows.record.role][0]][places]))
-        self._hold_idle(self._fix(), [(r, ends) for r, ends, *_ in (*edges, *seen, *priors)])
+        self._hold_idle(self._fix(), [x[:2] for x in edges] + [x[:2] for x in seen] + priors)
         self._keep_the_rest()
         return self.graph
 

@@ -51,7 +51,7 @@ class Placement:
         half = np.sqrt(squares(poses[..., 3:]))[..., None] / 2
         axis = poses[..., 3:] * np.sinc(half / np.pi) / 2
         self._poses = np.concatenate([poses[..., :3], axis, np.cos(half)], -1)
-        self._moved = {
+        self._moved: dict[Space, np.ndarray] = {
             space: np.zeros(x.shape[:2], bool)
             for space, x in ((_POSES, poses), (_POINTS, self._points))
         }
@@ -78,7 +78,7 @@ class Placement:
             self.rays, "pose", wanted, self.known_points[self.rays.point]
         )
         points, counts = self._points[rays.point], np.diff(bounds)
-        ranked = []
+        ranked: list[np.ndarray] = []
 
         def errors(poses: np.ndarray) -> np.ndarray:
             offsets = points - poses[..., :3].repeat(counts, 0)

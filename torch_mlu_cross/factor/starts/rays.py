@@ -75,7 +75,7 @@ def _of_batch(batch: FactorBatch, state: State) -> Rays:
     direction, firmness = point / length[..., None], found[..., _FIRMNESS]
     if not live.all():
         direction[~live] = length[~live] = firmness[~live] = 0
-    return Rays(*batch.slots[:2], origin, direction, live * 1.0, length, firmness)
+    return Rays(batch.slots[0], batch.slots[1], origin, direction, live * 1.0, length, firmness)
 
 
 # A search has the point that it will try next, the firmness there, the angle of that step, and one

@@ -48,8 +48,8 @@ def locate(
     """
     shape = len(bounds) - 1, weights.shape[1]
     found, items = np.full((*shape, 2, 8), np.nan), shape[0] * shape[1]
-    arrays = map(contiguous, (points, origins, directions, weights))
-    job = _Job(shape[1], bounds, *arrays, _CUBE, np.empty((items, _ROOM)), found)
+    rays = contiguous(points), contiguous(origins), contiguous(directions), contiguous(weights)
+    job = _Job(shape[1], bounds, *rays, _CUBE, np.empty((items, _ROOM)), found)
     _locate(job, items, threads.count_for(_WORK_OF_A_POSE * items + _WORK_OF_A_RAY * weights.size))
     found = np.moveaxis(found, 2, 0)
     return found[..., :7], found[..., 7]

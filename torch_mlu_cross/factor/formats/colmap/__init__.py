@@ -52,7 +52,8 @@ def read(
         raise FileFormatError(
             f"{folder}: the model has {rig_parts[0]}{suffix} and no {absent}{suffix}"
         )
-    found, places = {part: list[Any]() for part in RIG_PARTS}, {}
+    found: dict[str, Any] = {part: [] for part in RIG_PARTS}
+    places = {}
     for part in (*PARTS, *rig_parts):
         found[part], places[part] = _CODECS[suffix].read(part, folder / f"{part}{suffix}")
     cameras, images, points, rigs, frames = (found[part] for part in (*PARTS, *RIG_PARTS))

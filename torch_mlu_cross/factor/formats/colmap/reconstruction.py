@@ -141,6 +141,6 @@ class Reconstruction:
             subject = f"{part[:-1]} {self.records(part)[row].id}"
         raise FileFormatError(f"{path}{f':{lines[row]}' if lines else ''}: {subject} {problem}")
 
-    def require(self, part: str, valid: np.ndarray, problem: str) -> None:
+    def require(self, part: str, valid: np.ndarray | np.bool_, problem: str) -> None:
         if not valid.all():
             self.refuse(part, int(valid.argmin()), problem)

@@ -193,9 +193,10 @@ def _check_numbers(model: Reconstruction) -> None:
     }
     for part, pairs in posed.items():
         numbers = _pose_numbers([pose for _, pose in pairs])
-        for row in np.flatnonzero(~(abs(numbers) <= MAX_MAGNITUDE).all(1)):
+        for row in np.flatnonzero(~(abs(numbers) <= MAX_MAGNITUDE).all(1)).tolist():
             model.refuse(part, pairs[row][0], f"has {OUT_OF_RANGE}")
-        for row in np.flatnonzero(abs(np.linalg.norm(numbers[:, :4], axis=1) - 1) >= NORM_SLACK):
+        lengths = np.linalg.norm(numbers[:, :4], axis=1)
+        for row in np.flatnonzero(abs(lengths - 1) >= NORM_SLACK).tolist():
             model.refuse(part, pairs[row][0], "has a quaternion whose length is not 1")
     heads = model.points.heads
     model.require(
