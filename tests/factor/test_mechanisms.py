@@ -7,6 +7,7 @@ import torch
 
 from torch_mlu_cross import factor
 from torch_mlu_cross.factor import Pose
+from torch_mlu_cross.factor.problem.problem import Problem
 from torch_mlu_cross.factor.sparse import cholesky
 
 from .worlds import F64, World, assert_same_poses
@@ -38,8 +39,12 @@ def test_the_last_steps_reuse_a_factorisation(monkeypatch):
     monkeypatch.setattr(
         cholesky, "factorize", lambda *a, **k: calls.append(1) or factorize(*a, **k)
     )
+    compiled = graph.optimize(start)
+    # The loop then asks Python for each factorisation.
+    monkeypatch.setattr(Problem, "has_points", True)
     result = graph.optimize(start)
-    assert result.converged and len(calls) < result.iterations
+    assert result.converged and 0 < len(calls) < result.iterations
+    assert compiled.history == pytest.approx(result.history, rel=1e-14)
     assert result.cost == pytest.approx(graph.optimize(elimination="qr").cost, rel=1e-9)
 
 

@@ -15,9 +15,9 @@ from .model.values import Snapshot
 from .problem.contents import Contents
 from .problem.problem import Problem
 from .solver import diagnosis, digits, fit, gauge, implicit, linear
+from .solver.constrained.stopping import broken_rows
 from .solver.descent import Outcome, descend
 from .solver.options import Options
-from .solver.stopping import broken_rows
 from .starts.choice import mix
 from .starts.geometric import understands
 from .starts.restarts import past_doubt

@@ -108,6 +108,12 @@ class Evaluator:
         self._perform(MOVE, state, np.ascontiguousarray(step, np.float64), target)
         return self.unpack(target)
 
+    def measure(self, state: State) -> np.ndarray:
+        """`Space.magnitudes`, as (graphs, scalar columns)."""
+        magnitudes = np.empty((self.form.graphs, self._columns.starts[-1]))
+        self._perform(MEASURE, state, magnitudes)
+        return magnitudes
+
     def why_not_compiled(self) -> list[str | None]:
         """For each batch, or None if it is."""
         self.words([LINEARIZE])

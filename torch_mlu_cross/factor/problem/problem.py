@@ -38,7 +38,8 @@ class Evaluation(NamedTuple):
 
     @property
     def cost(self) -> np.ndarray:
-        return self.costs.sum(1)
+        """Summed in order, as the descent does, so that the two have the same bits."""
+        return np.add.accumulate(self.costs, 1)[:, -1:].sum(1)
 
 
 class Stopwatch:
@@ -60,6 +61,12 @@ class Stopwatch:
         phase, start = self._running.pop()
         if not self._running:
             self.seconds[phase] += time.perf_counter() - start
+
+    def move(self, whole: str, phase: str, seconds: float) -> None:
+        """Count some of the time of a phase that has just ended towards another."""
+        if not self._running:
+            self.seconds[whole] -= seconds
+            self.seconds[phase] += seconds
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,10 @@ class Problem:
             if Motion.SCALE in motions and any(batch.spaces[k].anchors for k in moving):
                 points[own[:, [k for k in moving if batch.spaces[k].is_position]]] = True
         return points & ~self.structure.fixed
+
+    @functools.cached_property
+    def has_points(self) -> bool:
+        return bool(self.points.any())
 
     def with_columns(self) -> Iterator[tuple[FactorBatch, np.ndarray]]:
         """Each batch, with the (factors, arguments) block columns of its variables."""

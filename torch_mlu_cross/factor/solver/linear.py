@@ -13,7 +13,7 @@ from .step import Step
 
 _EPSILON = np.finfo(np.float64).eps
 # With a pivot of this share of its diagonal entry, Cholesky has about three digits left.
-_FEW_DIGITS = 1e-13
+FEW_DIGITS = 1e-13
 
 
 class LinearSolver(abc.ABC):
@@ -67,7 +67,7 @@ class LinearSolver(abc.ABC):
                 broke = (self.weakest < self._LOST_PIVOT) & (relative < 1)
                 if not (broke := broke & np.isfinite(columns.sum(triangle.diagonal))).any():
                     break
-                raised = np.maximum(100 * relative, _FEW_DIGITS)
+                raised = np.maximum(100 * relative, FEW_DIGITS)
                 self.forced_damping = np.where(broke, raised, self.forced_damping)
         self.triangle: Triangle = triangle
         self.added = np.where(problem.still, 0.0, total.of(triangle.diagonal))
@@ -107,7 +107,18 @@ class Cholesky(LinearSolver):
     """By the normal equations: fast, at the price of squaring J's condition number."""
 
     name, reusable = "Cholesky", True
-    _LOST_PIVOT, _UNSURE_PIVOT = 4 * _EPSILON, _FEW_DIGITS
+    _LOST_PIVOT, _UNSURE_PIVOT = 4 * _EPSILON, FEW_DIGITS
+
+    @classmethod
+    def factorized(
+        cls, problem: Problem, triangle: Triangle, added: np.ndarray, weakest: np.ndarray
+    ) -> "Cholesky":
+        """One that compiled code has made, with no damping forced on it."""
+        solver = cls.__new__(cls)
+        solver.problem, solver.triangle, solver.curvature = problem, triangle, triangle.diagonal
+        solver.added, solver.weakest = added, weakest
+        solver.forced_damping, solver.row_weights = np.zeros(weakest.shape), np.ones((1, 1))
+        return solver
 
     def _eliminate(
         self, jacobian: np.ndarray, residuals: np.ndarray, damping: Damping, spent: Triangle | None
@@ -125,7 +136,7 @@ class QR(LinearSolver):
     """By Householder reflections of J and the residuals, which keeps twice the digits."""
 
     name, reusable = "QR", False
-    _LOST_PIVOT, _UNSURE_PIVOT = (30 * _EPSILON) ** 2, _FEW_DIGITS**2
+    _LOST_PIVOT, _UNSURE_PIVOT = (30 * _EPSILON) ** 2, FEW_DIGITS**2
 
     def _eliminate(
         self, jacobian: np.ndarray, residuals: np.ndarray, damping: Damping, spent: Triangle | None

@@ -1,0 +1,5 @@
+"""The descent of a problem without hard constraints, as compiled code.
+
+`descent.py` sets it up and reads its outcome, and `elimination.py` serves it from Python. The rest is
+compiled: `loop.py` names the steps, and they all work on the structs of `work.py`.
+"""

@@ -1,0 +1,90 @@
+"""Sets the compiled loop up, runs it, and says how it ended."""
+
+import numpy as np
+import torch
+
+from ...compiler.kernel import address
+from ...model.table import State
+from ...problem.problem import Problem
+from ...sparse import signals
+from ..finite import what_is_not_finite
+from ..options import Options
+from ..outcome import Outcome
+from ..rounding import Rounding
+from . import loop
+from . import work as verdicts
+from .elimination import Elimination
+from .memory import Memory
+from .step_control import FIRST_DAMPING
+from .work import WORK
+
+# The loop comes back with its costs after so many steps.
+_STEPS_AT_A_TIME = 32
+_VERDICTS = {
+    verdicts.BELOW_TOLERANCE: ("converged", "a further step would gain less than the tolerance"),
+    verdicts.SETTLED: ("converged", "the cost has settled to rounding error"),
+    verdicts.FLAT: ("converged", "no step, damped or not, lowers the cost further"),
+    verdicts.OUT_OF_STEPS: ("max_iterations", "stopped at {0.max_iterations} iterations"),
+    verdicts.OUT_OF_TIME: ("time_limit", "stopped for time"),
+    verdicts.STUCK: ("failed", "no step lowers the cost, yet its gradient is not zero"),
+    verdicts.NOT_FINITE: ("failed", ""),
+}
+_EPSILON = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
+
+
+def descend(problem: Problem, start: State, options: Options) -> Outcome:
+    evaluator, memory = problem.evaluator, Memory(problem)
+    memory.packed_state(0)[:] = evaluator.pack(start)
+    elimination = Elimination(problem, memory, options.elimination)
+    listener, held = np.array(signals.new_listener()), np.ascontiguousarray(problem.held)
+    costs = np.empty((1 if options.progress else _STEPS_AT_A_TIME, problem.form.graphs))
+    still = np.ascontiguousarray(problem.still)
+    work = elimination.work = WORK.new(
+        **memory.fields,
+        **elimination.fields,
+        evaluator=evaluator.words(),
+        listener=address(listener),
+        held=address(held),
+        still=address(still),
+        max_iterations=min(options.max_iterations, 2**62),
+        deadline=options.deadline,
+        target=options.target,
+        required=options.required,
+        step_tolerance=options.step_tolerance,
+        epsilon=_EPSILON[problem.form.dtype],
+        each_row=options.each_row,
+        weighted=problem.is_weighted,
+        first_damping=FIRST_DAMPING * (options.method == "levenberg-marquardt"),
+        wary=options.wary,
+        proposed_at=-1,
+        iterations=-1,
+        history=address(costs),
+        room=len(costs),
+    )
+    own, history, is_over = work[0], list[np.ndarray](), False
+    while not is_over:
+        with problem.stopwatch("step control"):
+            is_over = loop.run(address(work))
+        signals.raise_heard(listener)
+        for cost in costs[: own["recorded"]].copy():
+            if history and options.progress:
+                options.report(f"step {len(history)}: cost {cost.sum():.9g}")
+            history.append(cost)
+    problem.stopwatch.move("step control", "linearisation", 1e-9 * int(own["evaluating_ns"]))
+    problem.stopwatch.move("step control", "elimination", 1e-9 * int(own["eliminating_ns"]))
+
+    side, proposed_at = int(own["side"]), int(own["proposed_at"])
+    here, solver, rounding = memory.evaluation(side, own["is_linearized"]), None, None
+    if proposed_at >= 0:
+        there = here if proposed_at == side else memory.evaluation(proposed_at, jacobian=True)
+        solver, rounding = (
+            elimination.solver,
+            Rounding(problem, there, memory.parts["reach"].copy()),
+        )
+    worst = memory.parts["verdict"].max(1).tolist()
+    texts = {one: (_VERDICTS[one][0], _VERDICTS[one][1].format(options)) for one in set(worst)}
+    reasons, messages = np.array([texts[verdict] for verdict in worst], object).T
+    if verdicts.NOT_FINITE in texts:
+        broken = np.array(worst) == verdicts.NOT_FINITE
+        messages[broken] = what_is_not_finite(problem, here.state, broken)
+    return Outcome(here, history, reasons, messages, solver, rounding, None)

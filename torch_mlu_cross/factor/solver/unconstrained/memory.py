@@ -1,0 +1,108 @@
+"""The arrays of one descent, and how they lie, which a structure keeps between solves."""
+
+import numpy as np
+
+from ....backends.cpu import system
+from ...compiler.kernel import address
+from ...problem.problem import Evaluation, Problem
+from ...sparse import native
+from ...sparse.block_rows import starts_of
+from . import secant
+from .work import PART
+
+_WORD = 8
+
+
+class _Layout:
+    """
+    Attributes:
+        sizes: the fields of a `Work` that follow from the structure.
+        parts: each `Part` as it starts.
+        point, scratch: where each array of a point, and each other one, starts in its block of
+            memory, in bytes. `words` has the two blocks' lengths.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        evaluator, graphs, count = problem.evaluator, problem.form.graphs, problem.parts.number
+        (factors, rows, entries), columns = evaluator.totals, problem.held.shape[1]
+        state = -(-evaluator.size * problem.form.dtype.itemsize // _WORD)
+        self.multiplier = native.multiplier(problem.structure.pattern, graphs)
+        self.sizes = {"graphs": graphs, "columns": columns, "rows": rows, "factors": factors}
+        self.sizes |= {"entries": entries, "state_words": state, "part_count": graphs * count}
+        self.sizes["multiplier"] = self.multiplier.address
+
+        self.parts = np.zeros((graphs, count), PART.dtype)
+        self.parts["graph"], self._places = np.arange(graphs)[:, None], []
+        names = ("columns", "width"), ("rows", "height"), ("factors", "factor_count")
+        for (labels, _), (pointer, length) in zip(problem.parts, names, strict=True):
+            firsts, lengths = (
+                len(labels) * np.arange(graphs)[:, None],
+                np.bincount(labels, None, count),
+            )
+            self._places.append(np.argsort(labels, kind="stable") + firsts)
+            offsets = _WORD * (firsts + starts_of(lengths)[:-1])
+            self.parts[pointer], self.parts[length] = address(self._places[-1]) + offsets, lengths
+
+        point = {"state": state, "costs": graphs * factors, "residuals": graphs * rows}
+        vectors = "curvature", "added", "gradient", "change", "magnitudes", "spare", "other_spare"
+        scratch = dict.fromkeys(vectors, graphs * columns)
+        scratch |= dict.fromkeys(
+            ("image", "scales", "residual_rounding", "spare_rows"), graphs * rows
+        )
+        scratch |= {"spare_state": state, "secant_weights": 2 * secant.PLACES * graphs * count}
+        scratch["secants"] = 2 * secant.PLACES * graphs * columns
+        self.point, self.scratch = (
+            dict(zip(own, (_WORD * starts_of(np.array([*own.values()]))).tolist(), strict=False))
+            for own in (point, scratch)
+        )
+        self.words = sum(point.values()), sum(scratch.values())
+
+
+class Memory:
+    """
+    Attributes:
+        fields: those of a `Work` that say how large it is, and where its arrays are.
+        parts: (graphs, parts) of `Part`.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._evaluator, form = problem.evaluator, problem.form
+        layout = self._layout = problem.structure.derived(
+            ("descent",), (form, system.thread_count()), lambda: _Layout(problem)
+        )
+        # As bytes, which is several times as quick.
+        self.parts = layout.parts.view(np.uint8).copy().view(PART.dtype)
+        # Apart, so that an outcome keeps no more than it needs.
+        self._points = np.empty(layout.words[0]), np.empty(layout.words[0])
+        shape = form.graphs, layout.sizes["entries"]
+        self._jacobians, self._scratch = (
+            (np.empty(shape), np.empty(shape)),
+            np.empty(layout.words[1]),
+        )
+
+        first, (here, trial) = address(self._scratch), map(address, self._points)
+        self.fields = layout.sizes | {name: first + at for name, at in layout.scratch.items()}
+        for name, at in layout.point.items():
+            self.fields[name], self.fields["trial_" + name] = here + at, trial + at
+        self.fields["jacobian"], self.fields["trial_jacobian"] = map(address, self._jacobians)
+        self.fields["parts"] = address(self.parts)
+
+    def packed_state(self, side: int) -> np.ndarray:
+        return self._points[side].view(self._evaluator.dtype)[: self._evaluator.size]
+
+    def evaluation(self, side: int, jacobian: bool) -> Evaluation:
+        """One of the two points, as views."""
+        point, offsets, graphs = self._points[side], self._layout.point, len(self.parts)
+        first, second = offsets["costs"] // _WORD, offsets["residuals"] // _WORD
+        return Evaluation(
+            self._evaluator.unpack(self.packed_state(side)),
+            point[first:second].reshape(graphs, -1),
+            point[second:].reshape(graphs, -1),
+            self._jacobians[side] if jacobian else None,
+        )
+
+    def vector(self, name: str) -> np.ndarray:
+        """A view of one that is (graphs, columns)."""
+        first, graphs = self._layout.scratch[name] // _WORD, len(self.parts)
+        size = graphs * self._layout.sizes["columns"]
+        return self._scratch[first : first + size].reshape(graphs, -1)
