@@ -156,7 +156,7 @@ class Evaluator:
             spaces = enumerate(self._columns.places)
             self._bound[operation] = [self._of_space(operation, *one) for one in spaces]
         elif operation not in self._bound:
-            pairs = [(_Bound(launch_words(_ALL)),) * 2]
+            pairs: list[tuple[_Bound, ...]] = [(_Bound(launch_words(_ALL)),) * 2]
             if not self.refusal:
                 pairs = [self._of_batch(*one) for one in enumerate(self._batches)]
             self._bound[COSTS], self._bound[LINEARIZE] = ([x[k] for x in pairs] for k in (0, 1))

@@ -13,9 +13,8 @@ from ..problem.problem import Evaluation, Problem
 from . import linear, weak_points
 from .descent import Outcome
 from .free_motions import free_motions
+from .pivots import SUSPICIOUS
 
-# As a share of the diagonal. In float32 the noise in J lifts a zero pivot well above float64's.
-_SUSPICIOUS_PIVOT = 1e-8
 # The constraints' weights lower every pivot's share, by up to `augmented.PENALTY_RATIO`.
 _SUSPICIOUS_UNDER_CONSTRAINTS = 1e-12
 _ROUNDS = 30
@@ -51,7 +50,7 @@ def check(problem: Problem, outcome: Outcome) -> None:
     solver, columns = outcome.solver, problem.structure.columns
     if solver is None:
         return
-    limit = _SUSPICIOUS_UNDER_CONSTRAINTS if problem.is_constrained else _SUSPICIOUS_PIVOT
+    limit = _SUSPICIOUS_UNDER_CONSTRAINTS if problem.is_constrained else SUSPICIOUS
     suspicious = (solver.forced_damping > 0) | (solver.weakest < limit)
     suspicious &= np.isfinite(problem.cost_by_part(outcome.evaluation))
     suspicious &= np.isfinite(problem.parts.columns.sum(solver.triangle.diagonal))

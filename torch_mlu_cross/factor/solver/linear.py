@@ -9,11 +9,10 @@ from ..problem.problem import Evaluation, Problem
 from ..sparse import cholesky, qr
 from ..sparse.triangle import Damping, Triangle
 from . import augmented, weak_points
+from .pivots import FEW_DIGITS
 from .step import Step
 
 _EPSILON = np.finfo(np.float64).eps
-# With a pivot of this share of its diagonal entry, Cholesky has about three digits left.
-FEW_DIGITS = 1e-13
 
 
 class LinearSolver(abc.ABC):

@@ -6,7 +6,7 @@ from ...sparse import native
 from ...sparse.calls import address_of, call_python, nanoseconds
 from ...sparse.cholesky import HELD
 from ...sparse.compiled import Floats, helper
-from ..linear import FEW_DIGITS
+from ..pivots import FEW_DIGITS
 from .work import RUNNING, Part, Work, dot, find_image, part_at
 
 # What an `Elimination` is asked for.

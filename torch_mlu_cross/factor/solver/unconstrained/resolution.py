@@ -12,7 +12,7 @@ from ...sparse.compiled import helper, inlined
 from ...sparse.native import Multiplier
 from ...sparse.products import Rows
 from ...sparse.threads import read
-from ..rounding import bound_rows
+from ..row_rounding import bound_rows
 from .work import Part, Work, find_image, part_at
 
 # A sum of independent errors stays within so many times the root of the sum of their squares.
