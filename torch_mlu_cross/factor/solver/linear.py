@@ -46,7 +46,7 @@ class LinearSolver(abc.ABC):
     ) -> None:
         assert evaluation.jacobian is not None
         self.problem, columns = problem, problem.parts.columns
-        self.forced_damping = np.zeros((problem.form.graphs, columns.parts))
+        self.forced_damping: np.ndarray = np.zeros((problem.form.graphs, columns.parts))
         damping, triangle = damping + self.forced_damping, spent.triangle if spent else None
         with problem.stopwatch("elimination"):
             jacobian, self.row_weights = evaluation.jacobian, np.ones((1, 1))
