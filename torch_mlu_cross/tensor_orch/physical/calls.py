@@ -37,13 +37,30 @@ class Call(NamedTuple):
         )
 
 
+# Steps of an operation's name and the positions of its operands, in a list that starts with some
+# items and gains the result of each step. `assembly` follows them.
+Recipe = tuple[tuple[Any, ...], ...]
+
+
 class Stack:
-    """An argument that is many nodes or values, to be passed as one tensor with leading `shape`."""
+    """An argument that is made of nodes, values and other stacks.
 
-    __slots__ = ("items", "shape")
+    It is passed as what its `recipe` makes of them, or else as one tensor with leading `shape`.
+    """
 
-    def __init__(self, items: list[Any], shape: tuple[int, ...]) -> None:
-        self.items, self.shape = items, shape
+    __slots__ = ("items", "recipe", "shape")
+
+    def __init__(self, items: list[Any], shape: tuple[int, ...] = (), recipe: Recipe = ()) -> None:
+        self.items, self.shape, self.recipe = items, shape, recipe
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        # Users' older pickles have no recipe.
+        Stack.__init__(self, **state[1])
+
+    @property
+    def form(self) -> str:
+        """For its key: all of it but the items."""
+        return f"recipe {self.recipe}" if self.recipe else f"stack {self.shape}"
 
 
 class Lazy:
@@ -61,11 +78,16 @@ class Vertex(Lazy):
 
     def _upstream(self) -> Iterator["Vertex"]:
         """The vertices among its arguments."""
-        for argument in self._arguments:
-            if isinstance(argument, Vertex):
-                yield argument
-            elif type(argument) is Stack:
-                yield from (item for item in argument.items if isinstance(item, Vertex))
+        return vertices_in(self._arguments)
+
+
+def vertices_in(arguments: Iterable[Any]) -> Iterator[Vertex]:
+    """Those among the arguments, and inside their stacks."""
+    for argument in arguments:
+        if isinstance(argument, Vertex):
+            yield argument
+        elif type(argument) is Stack:
+            yield from vertices_in(argument.items)
 
 
 def in_order(roots: Iterable[Any], upstream: Callable[[Any], Iterable[Any]]) -> list[Any]:

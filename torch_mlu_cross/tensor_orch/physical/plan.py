@@ -89,7 +89,7 @@ class Plan:
         found = self._known.get(id(value))
         if found is None:
             if type(value) is Stack:
-                shape = Fingerprint(self._hash(f"stack {value.shape}".encode()))
+                shape = Fingerprint(self._hash(value.form.encode()))
                 found = self._joined([shape, *(self._argument(x, function) for x in value.items)])
             else:
                 found = fingerprint(value, self.user_modules)

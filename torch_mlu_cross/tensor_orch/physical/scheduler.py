@@ -9,8 +9,8 @@ from typing import Any
 
 from ..._warn import warn_caller
 from ..errors import CellError
-from . import codec, stacking
-from .calls import Call, Stack, Vertex
+from . import assembly, codec
+from .calls import Call, Vertex
 from .cells import Chunk, Done, Failed
 from .executors import Executor
 from .plan import Plan
@@ -157,14 +157,13 @@ class Run:
     def _chunk(self, own: _Queue, numbers: list[int]) -> Chunk:
         values, number_of, nodes = self._values, self.plan.number, self.plan.nodes
 
-        def resolved(argument: Any) -> Any:
-            if isinstance(argument, Vertex):
-                return values[number_of[id(argument)]]
-            if type(argument) is Stack:
-                return stacking.stack_or_list([resolved(x) for x in argument.items], argument.shape)
-            return argument
+        def value_of(node: Vertex) -> Any:
+            return values[number_of[id(node)]]
 
-        rows = [tuple(map(resolved, nodes[number]._arguments)) for number in numbers]
+        rows = [
+            tuple([assembly.resolved(x, value_of) for x in nodes[number]._arguments])
+            for number in numbers
+        ]
         live = [self.plan.live[number] for number in numbers]
         if self._attached:
             live = [
