@@ -13,15 +13,11 @@ import numpy as np
 from ..problem.problem import Evaluation, Problem
 from ..sparse import products
 from ..sparse.block_rows import Pattern, spans
+from .pivots import LEAST_CURVATURE, PENALTY_RATIO
 
-# A weighted row's curvature over that of the cost around it. More needs fewer rounds, and loses
-# more digits.
-PENALTY_RATIO = 1e6
 # Each refinement wins back the digits that the penalty cost the last.
 _REFINEMENTS = 3
 _MOST_ROUNDS = 100
-# A variable whose cost is below this share of a typical one's is weighted as if it were that.
-_LEAST_CURVATURE = 1e-3
 
 Operator = Callable[[np.ndarray], np.ndarray]
 
@@ -35,7 +31,7 @@ def row_weights(problem: Problem, jacobian: np.ndarray) -> tuple[np.ndarray, np.
     columns = problem.parts.columns
     diagonal = products.transposed_times(pattern, squares, np.tile(1.0 * ~hard, (len(squares), 1)))
     typical = columns.spread(columns.geometric_mean(diagonal))
-    diagonal = np.where(diagonal > 0, np.maximum(diagonal, _LEAST_CURVATURE * typical), typical)
+    diagonal = np.where(diagonal > 0, np.maximum(diagonal, LEAST_CURVATURE * typical), typical)
     compliance = products.times(pattern, squares, 1 / diagonal)
     return np.where(hard & (compliance > 0), np.sqrt(PENALTY_RATIO / compliance), 1.0), diagonal
 

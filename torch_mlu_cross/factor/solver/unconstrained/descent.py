@@ -1,5 +1,7 @@
 """Sets the compiled loop up, runs it, and says how it ended."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -19,7 +21,7 @@ from .step_control import FIRST_DAMPING
 from .work import WORK
 
 # The loop comes back with its costs after so many steps.
-_STEPS_AT_A_TIME = 32
+STEPS_AT_A_TIME = 32
 _VERDICTS = {
     verdicts.BELOW_TOLERANCE: ("converged", "a further step would gain less than the tolerance"),
     verdicts.SETTLED: ("converged", "the cost has settled to rounding error"),
@@ -29,7 +31,7 @@ _VERDICTS = {
     verdicts.STUCK: ("failed", "no step lowers the cost, yet its gradient is not zero"),
     verdicts.NOT_FINITE: ("failed", ""),
 }
-_EPSILON = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
+EPSILON = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 
 
 def descend(problem: Problem, start: State, options: Options) -> Outcome:
@@ -37,7 +39,7 @@ def descend(problem: Problem, start: State, options: Options) -> Outcome:
     memory.packed_state(0)[:] = evaluator.pack(start)
     elimination = Elimination(problem, memory, options.elimination)
     listener, held = np.array(signals.new_listener()), np.ascontiguousarray(problem.held)
-    costs = np.empty((1 if options.progress else _STEPS_AT_A_TIME, problem.form.graphs))
+    costs = np.empty((1 if options.progress else STEPS_AT_A_TIME, problem.form.graphs))
     still = np.ascontiguousarray(problem.still)
     work = elimination.work = WORK.new(
         **memory.fields,
@@ -51,7 +53,7 @@ def descend(problem: Problem, start: State, options: Options) -> Outcome:
         target=options.target,
         required=options.required,
         step_tolerance=options.step_tolerance,
-        epsilon=_EPSILON[problem.form.dtype],
+        epsilon=EPSILON[problem.form.dtype],
         each_row=options.each_row,
         weighted=problem.is_weighted,
         first_damping=FIRST_DAMPING * (options.method == "levenberg-marquardt"),
@@ -61,17 +63,7 @@ def descend(problem: Problem, start: State, options: Options) -> Outcome:
         history=address(costs),
         room=len(costs),
     )
-    own, history, is_over = work[0], list[np.ndarray](), False
-    while not is_over:
-        with problem.stopwatch("step control"):
-            is_over = loop.run(address(work))
-        signals.raise_heard(listener)
-        for cost in costs[: own["recorded"]].copy():
-            if history and options.progress:
-                options.report(f"step {len(history)}: cost {cost.sum():.9g}")
-            history.append(cost)
-    problem.stopwatch.move("step control", "linearisation", 1e-9 * int(own["evaluating_ns"]))
-    problem.stopwatch.move("step control", "elimination", 1e-9 * int(own["eliminating_ns"]))
+    own, history = work[0], run_to_the_end(loop.run, work, listener, costs, problem, options)
 
     side, proposed_at = int(own["side"]), int(own["proposed_at"])
     here, solver, rounding = memory.evaluation(side, own["is_linearized"]), None, None
@@ -82,9 +74,40 @@ def descend(problem: Problem, start: State, options: Options) -> Outcome:
             Rounding(problem, there, memory.parts["reach"].copy()),
         )
     worst = memory.parts["verdict"].max(1).tolist()
+    reasons, messages = reasons_for(worst, problem, here.state, options)
+    return Outcome(here, history, reasons, messages, solver, rounding, None)
+
+
+def run_to_the_end(
+    run: Callable[[int], bool],
+    work: np.ndarray,
+    listener: np.ndarray,
+    costs: np.ndarray,
+    problem: Problem,
+    options: Options,
+) -> list[np.ndarray]:
+    """The history of a loop, which records it in `costs` as far as they have room."""
+    own, history, is_over = work[0], list[np.ndarray](), False
+    while not is_over:
+        with problem.stopwatch("step control"):
+            is_over = run(address(work))
+        signals.raise_heard(listener)
+        for cost in costs[: own["recorded"]].copy():
+            if history and options.progress:
+                options.report(f"step {len(history)}: cost {cost.sum():.9g}")
+            history.append(cost)
+    problem.stopwatch.move("step control", "linearisation", 1e-9 * int(own["evaluating_ns"]))
+    problem.stopwatch.move("step control", "elimination", 1e-9 * int(own["eliminating_ns"]))
+    return history
+
+
+def reasons_for(
+    worst: list[int], problem: Problem, state: State, options: Options
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each graph's reason and message, from the worst verdict of its parts."""
     texts = {one: (_VERDICTS[one][0], _VERDICTS[one][1].format(options)) for one in set(worst)}
     reasons, messages = np.array([texts[verdict] for verdict in worst], object).T
     if verdicts.NOT_FINITE in texts:
         broken = np.array(worst) == verdicts.NOT_FINITE
-        messages[broken] = what_is_not_finite(problem, here.state, broken)
-    return Outcome(here, history, reasons, messages, solver, rounding, None)
+        messages[broken] = what_is_not_finite(problem, state, broken)
+    return reasons, messages

@@ -10,11 +10,11 @@ undamped one.
 
 import math
 
-from ...problem import native
-from ...sparse.calls import address_of, nanoseconds
+from ...sparse.calls import nanoseconds
 from ...sparse.compiled import helper, kernel
 from ...sparse.signals import ENTRY, EXCEPTION, STEP, interrupted
 from . import secant
+from .points import advance, linearize, record_cost
 from .proposals import find_step
 from .resolution import resolve
 from .step_control import adapt_damping, search
@@ -55,14 +55,14 @@ def run(address: int) -> bool:
             stop_where_over(work)
             _learn(work)
             if has_moved:
-                _advance(work, has_jacobian)
+                advance(work, has_jacobian)
     return True
 
 
 @helper
 def _begin(work: Work) -> None:
-    _linearize(work)
-    _record_cost(work)
+    linearize(work)
+    record_cost(work)
     for number in range(work.part_count):
         part = part_at(work.parts, number)
         part.ceiling, part.damping = cost_of(part, work.costs), work.first_damping
@@ -77,7 +77,7 @@ def _is_running(work: Work) -> bool:
     if interrupted(work.listener, effort) or not _any_running(work):
         return False
     if not work.is_linearized:
-        _linearize(work)
+        linearize(work)
     require_finite(work)
     return _any_running(work) and not work.listener[EXCEPTION]
 
@@ -123,36 +123,6 @@ def _learn(work: Work) -> None:
         if is_running and part.plain and not part.negligible:
             adapt_damping(part)
         part.wary &= part.damping == 0
-
-
-@helper
-def _advance(work: Work, has_jacobian: bool) -> None:
-    work.state, work.trial_state = work.trial_state, work.state
-    work.costs, work.trial_costs = work.trial_costs, work.costs
-    work.residuals, work.trial_residuals = work.trial_residuals, work.residuals
-    work.jacobian, work.trial_jacobian = work.trial_jacobian, work.jacobian
-    work.side, work.is_linearized = 1 - work.side, has_jacobian
-    _record_cost(work)
-
-
-@helper
-def _linearize(work: Work) -> None:
-    start, state = nanoseconds(), address_of(work.state)
-    native.linearize(
-        work.evaluator, state, work.costs, work.residuals, work.jacobian, work.listener
-    )
-    work.is_linearized = True
-    work.evaluating_ns += nanoseconds() - start
-
-
-@helper
-def _record_cost(work: Work) -> None:
-    for graph in range(work.graphs):
-        total = 0.0
-        for i in range(graph * work.factors, (graph + 1) * work.factors):
-            total += work.costs[i]
-        work.history[work.recorded * work.graphs + graph] = total
-    work.recorded, work.iterations = work.recorded + 1, work.iterations + 1
 
 
 @helper

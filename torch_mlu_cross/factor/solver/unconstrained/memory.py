@@ -13,6 +13,21 @@ from .work import PART
 _WORD = 8
 
 
+def new_parts(problem: Problem, dtype: np.dtype) -> tuple[np.ndarray, list[np.ndarray]]:
+    """(graphs, parts) of `Part`, and what they point into. The rows of constraints come first."""
+    graphs, count = problem.form.graphs, problem.parts.number
+    parts, places = np.zeros((graphs, count), dtype), []
+    parts["graph"] = np.arange(graphs)[:, None]
+    names = ("columns", "width"), ("rows", "height"), ("factors", "factor_count")
+    for (labels, _), (pointer, length) in zip(problem.parts, names, strict=True):
+        firsts, lengths = len(labels) * np.arange(graphs)[:, None], np.bincount(labels, None, count)
+        keys = 2 * labels - problem.hard_rows if pointer == "rows" else labels
+        places.append(np.argsort(keys, kind="stable") + firsts)
+        offsets = _WORD * (firsts + starts_of(lengths)[:-1])
+        parts[pointer], parts[length] = address(places[-1]) + offsets, lengths
+    return parts, places
+
+
 class _Layout:
     """
     Attributes:
@@ -31,17 +46,7 @@ class _Layout:
         self.sizes |= {"entries": entries, "state_words": state, "part_count": graphs * count}
         self.sizes["multiplier"] = self.multiplier.address
 
-        self.parts = np.zeros((graphs, count), PART.dtype)
-        self.parts["graph"], self._places = np.arange(graphs)[:, None], []
-        names = ("columns", "width"), ("rows", "height"), ("factors", "factor_count")
-        for (labels, _), (pointer, length) in zip(problem.parts, names, strict=True):
-            firsts, lengths = (
-                len(labels) * np.arange(graphs)[:, None],
-                np.bincount(labels, None, count),
-            )
-            self._places.append(np.argsort(labels, kind="stable") + firsts)
-            offsets = _WORD * (firsts + starts_of(lengths)[:-1])
-            self.parts[pointer], self.parts[length] = address(self._places[-1]) + offsets, lengths
+        self.parts, self._places = new_parts(problem, PART.dtype)
 
         point = {"state": state, "costs": graphs * factors, "residuals": graphs * rows}
         vectors = "curvature", "added", "gradient", "change", "magnitudes", "spare", "other_spare"
