@@ -24,7 +24,7 @@ both_dims = pytest.mark.parametrize("dim", [2, 3])
 
 
 def assert_jacobian_is_right(graph):
-    """Against central differences, and for those written by hand against autograd too."""
+    """Against central differences, and for a model with its own `linearize` against autograd too."""
     problem, state = problem_and_guess(graph)
     matrix = graph.linearize().jacobian.to_scipy().toarray()
     for step in np.random.default_rng(0).standard_normal((3, 1, matrix.shape[1])):

@@ -10,12 +10,13 @@ import sys
 from .errors import FileFormatError, GraphError, UnderconstrainedError
 from .factors.arm import Arm
 from .factors.camera import reprojection
+from .factors.collision import collision, self_collision
 from .factors.control import dynamics, linear_dynamics, quadratic_cost
 from .factors.custom import custom
 from .factors.distance_grid import DistanceGrid
 from .factors.geometry import between, prior
 from .factors.navigation import bias_walk, gps, imu
-from .factors.planning import collision, joint_limits, reach, smoothness, speed_limit
+from .factors.planning import joint_limits, reach, smoothness, speed_limit
 from .factors.preintegration import Preintegrated, Preintegrator, preintegrate
 from .factors.sightings import bearing_only, bearing_range, landmark_position, range_only
 from .formats import read, write, write_kitti, write_tum
@@ -85,6 +86,7 @@ __all__ = [
     "reach",
     "read",
     "reprojection",
+    "self_collision",
     "smoothness",
     "speed_limit",
     "write",

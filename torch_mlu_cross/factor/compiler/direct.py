@@ -1,14 +1,14 @@
 """Compiled calls outside a solve, for functions of vectors: over many items, or along a sequence.
 
-A function takes and gives tensors of (entries, items), treats each item alone, and depends on its
-arguments alone. Callers hold the tensors the other way round, as (items, entries). torch runs the
-function wherever compiled code would lose something: a gradient, a device, a chosen back end, or a
-transform or tracer that is watching.
+A function takes and gives tensors of (entries, items), and treats each item alone. Callers hold the
+tensors the other way round, as (items, entries). torch runs the function wherever compiled code would
+lose something: a gradient, a device, a chosen back end, or a transform or tracer that is watching.
 """
 
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ from ...backends import choice
 from .emit import Array
 from .expressions import NotCompilable
 from .kernel import SHARED, Kernel, Launch, Strides, address
+from .loops import LoopKernel, Run
+from .programs import Program, program_of
 from .tracing import trace
 
 _Function = Callable[..., Tensor]
@@ -29,7 +31,7 @@ _LONGEST_KEPT = 1024
 
 
 def for_each(function: _Function, rows: Tensor) -> Tensor:
-    """(items, m) for (items, k)."""
+    """(items, m) for (items, k). The function depends on its argument alone."""
     if compiled := _compiled_for(function, [rows], is_fold=False):
         given, found = _numbers(rows), np.empty((len(rows), compiled.size))
         strides = [Strides(0, x.shape[1]) for x in (given, found)]
@@ -38,12 +40,47 @@ def for_each(function: _Function, rows: Tensor) -> Tensor:
     return function(rows.T).T
 
 
+def tabulator(function: _Function, like: Tensor, count: int) -> Callable[[np.ndarray], np.ndarray]:
+    """From (items, k) rows to (items, count): `function(row, counter)` for each counter below `count`.
+
+    The function gives one number, and its batch axes broadcast. It may capture tensors, which are
+    read now. If torch has to run it, the rows become tensors `like` these.
+    """
+
+    def in_torch(rows: np.ndarray) -> np.ndarray:
+        counters = torch.arange(count, device=like.device)[None]
+        return _numbers(function(torch.from_numpy(rows).to(like).T[..., None], counters))
+
+    def examples() -> list[Tensor]:
+        return [like.new_zeros(size, 1, 1).double(), like.new_zeros(1, 1).long()]
+
+    size = like.shape[1]
+    if not _can_leave_torch(like):
+        return in_torch
+    try:
+        with torch.autocast("cpu", enabled=False):
+            program, tables = program_of(_Listed(function), size, examples)
+        kernel = program.derived(_table_kernel, count)
+    except NotCompilable:
+        return in_torch
+    tables = [table.contiguous() for table in tables]
+    strides = [Strides(0, size), *[SHARED] * (1 + len(tables)), Strides(0, count)]
+
+    def compiled(rows: np.ndarray) -> np.ndarray:
+        given, found = np.ascontiguousarray(rows, np.float64), np.empty((len(rows), count))
+        addresses = [address(given), 0, *(x.data_ptr() for x in tables), address(found)]
+        return found if Launch(kernel, 1, len(rows), strides)(addresses) else in_torch(rows)
+
+    return compiled
+
+
 def fold(
     step: _Function, states: Tensor, sequence: Tensor, counts: Sequence[int], shared: Tensor
 ) -> Tensor:
     """Each of the (items, m) `states` after `state = step(state, row, shared)` for its own rows.
 
     Args:
+        step: depends on its arguments alone.
         sequence: (rows, k), with the items' rows end to end. A row of zeros must change nothing.
         counts: how many rows each item has.
         shared: (1, j), the same for all.
@@ -73,6 +110,21 @@ def _can_leave_torch(*tensors: Tensor) -> bool:
         if is_recorded or type(x) not in (Tensor, torch.nn.Parameter) or not x.is_cpu:
             return False
     return True
+
+
+@dataclass(frozen=True)
+class _Listed:
+    function: _Function
+
+    def __call__(self, *arguments: Tensor) -> list[Tensor]:
+        return [self.function(*arguments)]
+
+
+def _table_kernel(program: Program, count: int) -> Kernel:
+    dtypes = torch.float64, torch.int64, *program.tables, torch.float64
+    arrays, counter = [Array(dtype, packed=True) for dtype in dtypes], program.table.input(1, 0)
+    run = Run(counter, list(program.outputs[0].flat))
+    return LoopKernel(arrays, [[run]], {}, {counter: count}, program.table.of(1))
 
 
 class _Compiled(NamedTuple):

@@ -75,7 +75,7 @@ def emit(
     arrays: Sequence[Array], stores: Mapping[tuple[int, int], Scalar], requirement: Scalar
 ) -> Source:
     """`stores` has the value for each (array, entry). If `requirement` fails, UNMET is set."""
-    body = _Body(arrays)
+    body = Body(arrays)
     targets: dict[Scalar, list[tuple[int, int]]] = {}
     for target, scalar in stores.items():
         targets.setdefault(scalar, []).append(target)
@@ -85,6 +85,11 @@ def emit(
             body.store(*target, node)
         if node.args:
             body.value(node)
+    return finished(body, requirement, len(nodes))
+
+
+def finished(body: "Body", requirement: Scalar, operations: int) -> Source:
+    """The loop over the items, each of which runs the `body`."""
     unmet = body.line(f"getelementptr i64, i64* %block, i64 {UNMET}")
     met = body.truth(requirement)
     declarations = "".join(
@@ -99,10 +104,10 @@ def emit(
         f"unmet:\nstore atomic i64 1, i64* {unmet} monotonic, align 8\nret void\n"
         f"done:\nret void\n}}\n{_LOOP}"
     )
-    return Source(text, body.constants, list(body.functions), len(nodes))
+    return Source(text, body.constants, list(body.functions), operations)
 
 
-class _Body:
+class Body:
     def __init__(self, arrays: Sequence[Array]) -> None:
         self.lines: list[str] = []
         self.constants: list[float] = []
@@ -129,11 +134,16 @@ class _Body:
     def truth(self, node: Scalar) -> str:
         return self.value(node) if node.is_truth else str(bool(node.detail)).lower()
 
-    def store(self, array: int, entry: int, node: Scalar) -> None:
+    def store(self, array: int, entry: int | str, node: Scalar) -> None:
         kind, value = _TYPES[self._arrays[array].dtype][0], self.number(node)
         if kind == "float":
             value = self.line(f"fptrunc double {value} to float")
         self.lines.append(f"store {kind} {value}, {kind}* {self._pointer(array, str(entry))}")
+
+    def item(self, array: int) -> tuple[str, str]:
+        if array not in self._items:
+            self._items[array] = self._item(array)
+        return self._items[array]
 
     def _computed(self, node: Scalar) -> str:
         op, args = node.op, node.args
@@ -175,9 +185,7 @@ class _Body:
         return self.line(f"load i64, i64* {pointer}")
 
     def _pointer(self, array: int, entry: str) -> str:
-        if array not in self._items:
-            self._items[array] = self._item(array)
-        (first, stride), kind = self._items[array], _TYPES[self._arrays[array].dtype][0]
+        (first, stride), kind = self.item(array), _TYPES[self._arrays[array].dtype][0]
         offset = entry if self._arrays[array].packed else self.line(f"mul i64 {stride}, {entry}")
         return self.line(f"getelementptr {kind}, {kind}* {first}, i64 {offset}")
 

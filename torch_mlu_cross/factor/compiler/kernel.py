@@ -53,7 +53,9 @@ class Kernel:
         table = next(iter(values.values())).table
         requirement = functools.reduce(operator.and_, table.requirements, table.of(1))
         requirement, *scalars = settled([requirement, *values.values()], known)
-        source = emit.emit(arrays, dict(zip(values, scalars, strict=True)), requirement)
+        self.load(emit.emit(arrays, dict(zip(values, scalars, strict=True)), requirement))
+
+    def load(self, source: emit.Source) -> None:
         self.code = machine.compiled(source.text, tuple(source.functions))
         self.constants = array.array("d", source.constants).tobytes()
         self.grain = max(1, _OPERATIONS_PER_THREAD // source.operations)

@@ -34,6 +34,12 @@ class DistanceGrid:
         if not 0 < self.cell < math.inf:
             raise GraphError(f"cell must be a positive number, not {cell!r}")
         require_finite(self.values, "the distance grid")
+        # A tensor, as compiled code would be traced again for each new number.
+        steps = [self.values.detach().diff(dim=axis).abs().max() for axis in range(len(shape))]
+        self._largest_step = torch.stack(steps).max()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(DistanceGrid(state["values"], state["origin"], state["cell"])))
 
     @classmethod
     def from_occupancy(cls, occupied: Any, origin: Any, cell: float) -> "DistanceGrid":
@@ -61,38 +67,41 @@ class DistanceGrid:
         points = as_float_tensor(points, "points")
         if points.shape[-1:] != (self.dim,):
             raise GraphError(f"a {self.dim}-D grid cannot take points of {tuple(points.shape)}")
-        return sample(self, points.movedim(-1, 0), slope=False)[0]
+        return sample(self, points.movedim(-1, 0))
 
 
-def sample(grid: DistanceGrid, points: Tensor, slope: bool) -> Tensor:
-    """For (dim, ...) points, a stack of the distance and, if asked, its gradient."""
-    index = torch.zeros((), dtype=torch.int64, device=points.device)
-    offsets = torch.arange(-1, 3, device=points.device).view(4, *[1] * (points.dim() - 1))
-    weights = []
-    for x, origin, size in zip(points, grid.origin.to(points), grid.values.shape, strict=True):
-        unclamped = (x - origin) / grid.cell
-        at = unclamped.clamp(0, size - 1)
-        below = at.detach().nan_to_num(0.0).floor()
-        weights.append(_catmull_rom(at - below, (at == unclamped).to(at.dtype) / grid.cell))
-        # Each axis adds an axis of four neighbours, just ahead of the points' own.
-        own = (below.long() + offsets).clamp(0, size - 1)
-        index = own if len(weights) == 1 else index.unsqueeze(len(weights) - 1) * size + own
-    partial = [grid.values.to(points.device).flatten()[index].to(points.dtype)]
-    for axis in reversed(range(grid.dim)):
-        value, derivative = weights[axis]
-        new = [(partial[0] * derivative).sum(axis)] if slope else []
-        first, *slopes = ((x * value).sum(axis) for x in partial)
-        partial = [first, *new, *slopes]
-    return torch.stack(partial)
+def sample(grid: DistanceGrid, points: Tensor) -> Tensor:
+    """The (...) distances of (dim, ...) points."""
+
+    def leading(x: Tensor) -> Tensor:
+        return x.view(-1, *[1] * (points.dim() - 1))
+
+    last = leading(points.new_tensor(grid.values.shape) - 1)
+    at = ((points - leading(grid.origin.to(points))) / grid.cell).clamp(min=0).clamp(max=last)
+    below = at.detach().nan_to_num(0.0).floor()
+    offsets = leading(points.new_tensor([-1, 0, 1, 2]))[:, None]
+    neighbours = (below + offsets).clamp(min=0).clamp(max=last).long()
+    # Each axis of the grid has an axis of four neighbours, ahead of the points' own.
+    axes = range(grid.dim)
+    index = [neighbours[(*[None] * k, slice(None), *[None] * (grid.dim - 1 - k), k)] for k in axes]
+    found = grid.values.to(points.device)[tuple(index)].to(points.dtype)
+    weights = _catmull_rom(at - below)
+    for axis in reversed(axes):
+        found = (found * weights[:, axis]).sum(axis)
+    return found
 
 
-def _catmull_rom(u: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights of the four neighbours, and their derivatives given that of `u`."""
-    values = [
-        u * (u * (2 - u) - 1),
-        u * u * (3 * u - 5) + 2,
-        u * (u * (4 - 3 * u) + 1),
-        u * u * (u - 1),
+def steepness(grid: DistanceGrid) -> float:
+    """The largest slope that it had between neighbours when it was made, and at least a distance's."""
+    return max(1.0, float(grid._largest_step) / grid.cell)
+
+
+def _catmull_rom(u: Tensor) -> Tensor:
+    """The weights of the four neighbours."""
+    weights = [
+        u * (u * (1 - 0.5 * u) - 0.5),
+        u * u * (1.5 * u - 2.5) + 1,
+        u * (u * (2 - 1.5 * u) + 0.5),
+        u * u * (0.5 * u - 0.5),
     ]
-    slopes = [u * (4 - 3 * u) - 1, u * (9 * u - 10), u * (8 - 9 * u) + 1, u * (3 * u - 2)]
-    return 0.5 * torch.stack(values), 0.5 * rate * torch.stack(slopes)
+    return torch.stack(weights)

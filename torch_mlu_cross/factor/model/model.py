@@ -1,8 +1,8 @@
 """`Model`: the computation that like factors share, and what it says of its arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,10 +39,11 @@ class Model:
         residual: gives (m, graphs, factors).
         linearize: gives that and its Jacobian by the variables' steps, (m, their sizes summed,
             graphs, factors), in a tensor of its own. It is optional, and only spares the torch
-            evaluator a pass for each row where `residual` is too long to compile.
+            evaluator a pass for each row of a long residual.
         symmetry: None if it is not known, and has to be found by trial.
         opaque: the residual may use tensors that are not among its arguments.
-        clearance: gives each factor's distance from an obstacle, which should be positive.
+        clearance: gives (graphs, any) distances from obstacles, of which the least should be positive.
+        room: gives the (2, positions) bounds within which to look for a way round those.
         excess: gives by how much each factor is past a limit.
         signed: what takes its place as a constraint, with the same arguments and data, and a
             residual of any size that has to be 0 or less. A hinge has no slope at its limit.
@@ -61,25 +62,12 @@ class Model:
     depth: Callable[..., Tensor] | None = field(default=None, compare=False)
     signed: "Model | None" = field(default=None, compare=False)
     affine: bool = field(default=False, compare=False)
+    room: Callable[[], Any] | None = field(default=None, compare=False)
 
     @property
     def is_measurement(self) -> bool:
         """An obstacle or a limit is none, and so cannot be false."""
         return not (self.clearance or self.excess)
-
-
-def blocks(rows: Sequence[Sequence[Tensor | int]], like: Tensor) -> Tensor:
-    """A Jacobian from blocks that are (rows, columns, ...). A number is so many zero columns."""
-    heights = [next(len(x) for x in row if isinstance(x, Tensor)) for row in rows]
-    width = sum(x if isinstance(x, int) else x.shape[1] for x in rows[0])
-    whole = like.new_zeros(sum(heights), width, *like.shape[-2:])
-    for band, row in zip(whole.split(heights), rows, strict=True):
-        start = 0
-        for block in row:
-            if isinstance(block, Tensor):
-                band[:, start : start + block.shape[1]] = block
-            start += block if isinstance(block, int) else block.shape[1]
-    return whole
 
 
 def times(matrix: Tensor, vector: Tensor) -> Tensor:

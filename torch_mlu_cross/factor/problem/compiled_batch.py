@@ -15,7 +15,7 @@ from ..compiler.expressions import NotCompilable
 from ..compiler.kernel import SHARED, Kernel, Launch, Strides, address, components_first
 from ..compiler.programs import program_of
 from ..model.table import State
-from . import terms
+from . import repeated_terms, terms
 from .batch import FactorBatch
 
 
@@ -51,14 +51,22 @@ class CompiledBatch:
     def __init__(self, batch: FactorBatch, graphs: int, dtype: torch.dtype) -> None:
         self.batch, self._graphs = batch, graphs
         spaces, whitened = batch.spaces, batch.whitener is not None
-        data = [*batch.data, *_present(batch.whitener)]
+        residual: Any = batch.model.residual
+        counters, self._loops = [], repeated_terms.loops_of(batch)
+        if self._loops:
+            residual = residual.one_row
+            counters = [torch.zeros(1, 1, dtype=torch.int64, device="cpu")] * len(
+                self._loops.counts
+            )
+        data = [*batch.data, *counters, *_present(batch.whitener)]
 
         def examples() -> list[Tensor]:
             points = [space.identity().to("cpu", dtype)[:, None, None] for space in spaces]
             steps = [space.zero_step(x) for space, x in zip(spaces, points, strict=True)]
-            return [*points, *steps, *(x[..., :1, :1] for x in data)]
+            given = [*points, *steps, *(x[..., :1, :1] for x in data)]
+            return [*given[:-1], given[-1][:1]] if self._loops and whitened else given
 
-        function = terms.Terms(batch.model.residual, spaces, whitened, batch.loss)
+        function = terms.Terms(residual, spaces, whitened, batch.loss)
         layout = dtype, *[(x.shape[:-2], x.dtype) for x in data]
         self._program, tables = program_of(function, layout, examples)
         self.is_sealed = is_sealed(function)
@@ -85,6 +93,9 @@ class CompiledBatch:
 
     def kernel(self, make: Callable[..., Kernel], *options: Any) -> Kernel:
         """`make` is one of `terms`."""
+        if self._loops:
+            options = self._loops, make, *options
+            make = repeated_terms.kernel
         return self._program.derived(make, self._sort, *options)
 
     def launch(self, kernel: Kernel, counts: Sequence[int], *strides: Strides) -> Launch:

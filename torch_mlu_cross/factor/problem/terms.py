@@ -6,7 +6,7 @@ else that kernel reads, and what it writes. Steps are never read: they are there
 by, and are then zero.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from ..model import losses, noise
 from ..model.losses import CustomLoss, Loss
 
 # Results go to the host in float64, with each factor's entries end to end.
-_HOST = Array(torch.float64, packed=True)
+HOST = Array(torch.float64, packed=True)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Sort(NamedTuple):
     hard: bool
 
 
-class _Factor:
+class Factor:
     """The program's scalars by their meaning, and the arrays of a kernel that is being made."""
 
     def __init__(self, program: Program, sort: Sort) -> None:
@@ -128,16 +128,35 @@ class _Factor:
     def along(self, term: Scalar, direction: list[Scalar]) -> Scalar:
         return total(jacobian([term], self.steps)[0] * direction)
 
+    def pulled(
+        self, wanted: tuple[tuple[int, int], ...], read_rows: Callable[[Array], Any]
+    ) -> np.ndarray:
+        """What `pullback` writes."""
+        dtype = self.sort.dtypes[0]
+        gathered = Array(dtype, packed=True, indexed=True)
+        direction = [x for width in self.widths for x in self.read(width, gathered)]
+        forces, rows = self.forces(), self.residual
+        if not self.sort.hard:
+            weight = self.row_weight(self.slope).detach()
+            rows = forces * weight.equals(0).where(1, 1 / weight.call("sqrt"))
+        value = self.along(self.work(forces), direction)
+        value += total(rows * read_rows(Array(dtype, packed=True)))
+        if any(x.op == "lookup" and x.detail in dict(wanted) for x in ancestry([value])):
+            raise NotCompilable("it looks up a table that needs a gradient")
+        self.table.reserve(sum(size for _, size in wanted))
+        inputs = [self.table.input(array, k) for array, size in wanted for k in range(size)]
+        return jacobian([value], inputs)[0]
+
 
 def costs(program: Program, sort: Sort) -> Kernel:
     """Writes the cost and the whitened residual."""
-    factor = _Factor(program, sort)
-    return factor.kernel([[factor.cost()], factor.residual], _HOST)
+    factor = Factor(program, sort)
+    return factor.kernel([[factor.cost()], factor.residual], HOST)
 
 
 def linearization(program: Program, sort: Sort) -> Kernel:
     """Writes the cost, and the scaled residual and blocks."""
-    factor = _Factor(program, sort)
+    factor = Factor(program, sort)
     # Rows are sparser before they are whitened, and so take less to differentiate.
     matrix, whitener = jacobian(list(factor.raw), factor.steps), factor.whitener
     if whitener is not None:
@@ -145,7 +164,7 @@ def linearization(program: Program, sort: Sort) -> Kernel:
     blocks = [x.ravel() for x in np.split(matrix, np.cumsum(factor.widths)[:-1], 1)]
     scale = factor.row_weight(factor.slope).call("sqrt")
     scaled = factor.residual * scale, np.concatenate(blocks) * scale
-    return factor.kernel([[factor.cost()], *scaled], _HOST)
+    return factor.kernel([[factor.cost()], *scaled], HOST)
 
 
 def hessian_product(program: Program, sort: Sort) -> Kernel:
@@ -153,8 +172,8 @@ def hessian_product(program: Program, sort: Sort) -> Kernel:
 
     Code for a whole Hessian would be as many times longer as it has rows.
     """
-    factor = _Factor(program, sort)
-    direction = factor.read(len(factor.steps), _HOST)
+    factor = Factor(program, sort)
+    direction = factor.read(len(factor.steps), HOST)
     term = factor.work(factor.forces())
     if factor.rho is not factor.square:
         # The loss's own curvature. At this point the term has the Hessian rho'' / 2 times the outer
@@ -162,7 +181,7 @@ def hessian_product(program: Program, sort: Sort) -> Kernel:
         weight, square = factor.row_weight(None), factor.square
         term += 0.25 * (weight - weight.detach()) * (square - square.detach())
     slope = factor.along(term, direction)
-    return factor.kernel(jacobian([slope], factor.steps), _HOST)
+    return factor.kernel(jacobian([slope], factor.steps), HOST)
 
 
 def pullback(program: Program, sort: Sort, wanted: tuple[tuple[int, int], ...]) -> Kernel:
@@ -170,17 +189,6 @@ def pullback(program: Program, sort: Sort, wanted: tuple[tuple[int, int], ...]) 
 
     It reads each argument's v, any multipliers, and u. See `CompiledBatch.conditions`.
     """
-    factor, dtype = _Factor(program, sort), sort.dtypes[0]
-    gathered = Array(dtype, packed=True, indexed=True)
-    direction = [x for width in factor.widths for x in factor.read(width, gathered)]
-    forces, rows = factor.forces(), factor.residual
-    if not sort.hard:
-        weight = factor.row_weight(factor.slope).detach()
-        rows = forces * weight.equals(0).where(1, 1 / weight.call("sqrt"))
-    value = factor.along(factor.work(forces), direction)
-    value += total(rows * factor.read(sort.size, Array(dtype, packed=True)))
-    if any(x.op == "lookup" and x.detail in dict(wanted) for x in ancestry([value])):
-        raise NotCompilable("it looks up a table that needs a gradient")
-    factor.table.reserve(sum(size for _, size in wanted))
-    inputs = [factor.table.input(array, entry) for array, size in wanted for entry in range(size)]
-    return factor.kernel(jacobian([value], inputs), Array(dtype))
+    factor = Factor(program, sort)
+    slopes = factor.pulled(wanted, lambda array: factor.read(sort.size, array))
+    return factor.kernel([slopes], Array(sort.dtypes[0]))
