@@ -83,8 +83,39 @@ def test_tensors_and_plain_containers_come_back_without_unpickling(monkeypatch):
 def test_a_cache_of_format_1_opens_whole():
     shutil.copytree(STORED, ".cache")
     with contextlib.closing(store.Store(".cache")) as cache:
-        found = [codec.decode(data) for _, data in cache.get([bytes([k]) * 16 for k in range(6)])]
+        found = [
+            codec.decode(data) for _, data, _ in cache.get([bytes([k]) * 16 for k in range(6)])
+        ]
     assert described(found) == described([*plain_values(), fractions.Fraction(1, 3)])
+
+
+def test_a_migration_that_fails_leaves_format_1(monkeypatch):
+    shutil.copytree(STORED, ".cache")
+    before = sql("SELECT * FROM cells")
+    monkeypatch.setattr(store, "_TO_FORMAT_2", (*store._TO_FORMAT_2, "CREATE TABLE cells (x)"))
+    with pytest.raises(CacheError, match="already exists"):
+        store.Store(".cache")
+    assert sql("PRAGMA user_version") == [(1,)] and sql("SELECT * FROM cells") == before
+
+
+def test_a_read_only_cache_of_format_1_is_read_as_it_is(monkeypatch):
+    shutil.copytree(STORED, ".cache")
+    monkeypatch.setattr(store.Store, "_is_writable", lambda self: False)
+    with contextlib.closing(store.Store(".cache")) as cache:
+        assert len(list(cache.get([bytes([k]) * 16 for k in range(6)]))) == 6
+    assert sql("PRAGMA user_version") == [(1,)]
+
+
+def test_looking_for_our_mark_keeps_the_locks_of_this_process():
+    square(1).run()
+    sql("PRAGMA journal_mode = DELETE")
+    rival = f"import sqlite3; sqlite3.connect({str(FILE)!r}, 0).execute('BEGIN IMMEDIATE')"
+    with contextlib.closing(sqlite3.connect(FILE)) as database:
+        database.execute("BEGIN IMMEDIATE")
+        assert store.bears_our_mark(FILE)
+        assert (
+            b"locked" in subprocess.run([sys.executable, "-c", rival], capture_output=True).stderr
+        )
 
 
 def test_other_values_are_pickled_unless_that_is_off():
@@ -134,7 +165,7 @@ def test_a_damaged_file_is_a_warning_until_it_is_cleared(keep):
 
 
 @pytest.mark.parametrize(
-    ("pragma", "message"), [("user_version = 2", "format 2"), ("application_id = 5", "other")]
+    ("pragma", "message"), [("user_version = 3", "format 3"), ("application_id = 5", "other")]
 )
 def test_a_file_that_is_not_ours_to_read_is_left_alone(pragma, message):
     square(1).run()

@@ -14,7 +14,7 @@ from .calls import Call, Vertex
 from .cells import Chunk, Done, Failed
 from .executors import Executor
 from .plan import Plan
-from .store import Store, forgiving_damage
+from .store import Entry, Store, forgiving_damage
 from .watching import watchable
 
 # A chunk is sized to take about this long, which hides the cost of sending it.
@@ -92,7 +92,7 @@ class Run:
         by_key = {key: number for number in numbers if (key := self.plan.keys[number])}
         store, self.store = self.store, None
         with forgiving_damage():
-            for key, data in store.get(sorted(by_key)):
+            for key, data, _ in store.get(sorted(by_key)):
                 try:
                     self._values[by_key[key]] = codec.decode(data, self.allow_pickle)
                     self.hits += 1
@@ -219,7 +219,7 @@ class Run:
             return
         self.store = None
         with forgiving_damage():
-            store.put(key, name, data)
+            store.put(Entry(key, name, data))
             self.store = store
 
     def _fail(self, number: int, failed: Failed) -> None:

@@ -3,21 +3,43 @@
 import contextlib
 import os
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._warn import warn_caller
 from ..errors import CacheError
 
 DEFAULT_FOLDER, FILE_NAME = ".cache", "tensor_orch.sqlite3"
-_APPLICATION_ID, _FORMAT = 0x4F524348, 1
-_SCHEMA = (
+_APPLICATION_ID, _FORMAT = 0x4F524348, 2
+_FORMAT_1 = (
     "CREATE TABLE cells (key BLOB PRIMARY KEY, function TEXT, used REAL, size INTEGER, checksum BLOB)"
     " WITHOUT ROWID",
     "CREATE TABLE parts (key BLOB, part INTEGER, data BLOB, PRIMARY KEY (key, part))",
+)
+# A new cache is made as one of format 1 and migrated, so that the two cannot differ.
+_ADDED_COLUMNS = {
+    "coords": "TEXT",
+    "seconds": "REAL",
+    "call": "BLOB",
+    "arguments": "BLOB",
+    "record": "BLOB",
+}
+_NOTES = "notes (id BLOB PRIMARY KEY, text TEXT) WITHOUT ROWID"
+_TO_FORMAT_2 = (
+    *(f"ALTER TABLE cells ADD COLUMN {name} {kind}" for name, kind in _ADDED_COLUMNS.items()),
+    f"CREATE TABLE {_NOTES}",
+    "CREATE INDEX former ON cells (function) WHERE call IS NULL",
+    "PRAGMA user_version = 2",
+)
+# Lets a file that cannot be written be read as if it had been migrated.
+_AS_FORMAT_2 = (
+    f"CREATE TEMP VIEW cells AS SELECT *, NULL AS {', NULL AS '.join(_ADDED_COLUMNS)} FROM main.cells",
+    f"CREATE TEMP TABLE {_NOTES}",
 )
 # SQLite takes no value over 1 GB.
 _PART_BYTES = 1 << 26
@@ -29,16 +51,37 @@ class DamagedError(CacheError):
     """The file as a whole cannot be read."""
 
 
+class Entry(NamedTuple):
+    """A cell to be stored. docs/sweep-cache.md explains the columns."""
+
+    key: bytes
+    function: str
+    value: bytes
+    coords: str = ""
+    seconds: float | None = None
+    call: bytes = b""
+    arguments: bytes = b""
+    record: bytes | None = None
+
+
 class Store:
-    """Encoded values by key. What is `put` is committed within a quarter of a second."""
+    """Encoded values by key. What is `put` is committed within a quarter of a second.
+
+    Attributes:
+        vet: gives those of some entries that may be committed. It is called just before they are,
+            on any thread. If it is slow, commits are spaced so that it takes a tenth of the time.
+        notes: by id, the texts that entries name as their `call` or `record`.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         from xxhash import xxh3_64_digest
 
         self.path, self._checksum = Path(folder).expanduser().absolute() / FILE_NAME, xxh3_64_digest
         self._lock, self._closing = threading.RLock(), threading.Event()
-        self._pending: list[tuple[bytes, str, bytes]] = []
-        self._pending_bytes = 0
+        self.vet: Callable[[list[Entry]], list[Entry]] = list
+        self.notes: dict[bytes, str] = {}
+        self._pending: list[Entry] = []
+        self._pending_bytes, self._vetting_seconds = 0, 0.0
         self._error: CacheError | None = None
         with self._explained():
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,35 +96,42 @@ class Store:
         self._flusher = threading.Thread(target=self._keep_flushing, daemon=True)
         self._flusher.start()
 
-    def get(self, keys: Sequence[bytes]) -> Iterator[tuple[bytes, bytes]]:
-        """The keys that have a whole entry, with it."""
+    def get(
+        self, keys: Sequence[bytes], touch: bool = True
+    ) -> Iterator[tuple[bytes, bytes, bytes | None]]:
+        """The keys that have a whole entry, with its value and record. `touch` marks them as used."""
         now = time.time()
         for start in range(0, len(keys), _KEYS_AT_ONCE):
             some = keys[start : start + _KEYS_AT_ONCE]
             among = f"key IN ({','.join('?' * len(some))})"
-            query = (
-                f"SELECT key, used, checksum, data FROM cells JOIN parts USING (key) WHERE {among}"
-            )
+            query = "SELECT key, used, checksum, record, data FROM cells JOIN parts USING (key)"
             with self._explained():
-                rows = self._database.execute(query + " ORDER BY key, part", some).fetchall()
+                found = self._database.execute(f"{query} WHERE {among} ORDER BY key, part", some)
+                rows = found.fetchall()
             # An hour is exact enough for pruning, and spares a warm run from writing.
-            if any(not isinstance(used, float) or used < now - 3600 for _, used, *_ in rows):
+            if touch and any(not isinstance(row[1], float) or row[1] < now - 3600 for row in rows):
                 with contextlib.suppress(CacheError), self._transaction():
                     self._database.execute(f"UPDATE cells SET used = ? WHERE {among}", [now, *some])
-            pieces: dict[tuple[bytes, bytes], list[bytes]] = {}
-            for key, _, checksum, data in rows:
-                pieces.setdefault((key, checksum), []).append(
+            pieces: dict[tuple[bytes, bytes, Any], list[bytes]] = {}
+            for key, _, checksum, record, data in rows:
+                pieces.setdefault((key, checksum, record), []).append(
                     data if isinstance(data, bytes) else b""
                 )
-            for (key, checksum), parts in pieces.items():
+            for (key, checksum, record), parts in pieces.items():
                 value = b"".join(parts)
-                if self._checksum(value + key) == checksum:
-                    yield key, value
+                ending = key + record if isinstance(record, bytes) else key
+                if self._checksum(value + ending) == checksum:
+                    yield key, value, record
 
-    def put(self, key: bytes, function: str, value: bytes) -> None:
+    def note(self, name: bytes) -> str | None:
+        with self._explained():
+            row = self._database.execute("SELECT text FROM notes WHERE id = ?", [name]).fetchone()
+        return row[0] if row and isinstance(row[0], str) else None
+
+    def put(self, entry: Entry) -> None:
         with self._lock:
-            self._pending.append((key, function, value))
-            self._pending_bytes += len(value)
+            self._pending.append(entry)
+            self._pending_bytes += len(entry.value)
             if (
                 self._error
                 or self._pending_bytes > _FLUSH_BYTES
@@ -92,20 +142,31 @@ class Store:
     def flush(self) -> None:
         with self._lock:
             if self._pending:
-                now, pending = time.time(), sorted(self._pending)
-                cells = [(k, name, now, len(v), self._checksum(v + k)) for k, name, v in pending]
-                parts = (
-                    (key, part, value[start : start + _PART_BYTES])
-                    for key, _, value in pending
-                    for part, start in enumerate(range(0, len(value), _PART_BYTES))
-                )
-                with self._transaction():
-                    self._database.executemany(
-                        "DELETE FROM parts WHERE key = ?", (c[:1] for c in cells)
-                    )
-                    self._database.executemany("REPLACE INTO cells VALUES (?, ?, ?, ?, ?)", cells)
-                    self._database.executemany("REPLACE INTO parts VALUES (?, ?, ?)", parts)
+                started = time.monotonic()
+                entries = self.vet(self._pending)
+                self._vetting_seconds = time.monotonic() - started
+                self._write(sorted(entries, key=lambda entry: entry[0]))
             self._pending, self._pending_bytes, self._error = [], 0, None
+
+    def _write(self, entries: list[Entry]) -> None:
+        now, checksum = time.time(), self._checksum
+        cells = [
+            (key, name, now, len(value), checksum(value + key + (record or b"")), *rest, record)
+            for key, name, value, *rest, record in entries
+        ]
+        parts = (
+            (entry.key, part, entry.value[start : start + _PART_BYTES])
+            for entry in entries
+            for part, start in enumerate(range(0, len(entry.value), _PART_BYTES))
+        )
+        # With every commit, as another process may have pruned a note that no cell named yet.
+        named = {entry.call for entry in entries} | {entry.record for entry in entries}
+        notes = [(name, self.notes[name]) for name in named if name in self.notes]
+        with self._transaction():
+            self._database.executemany("DELETE FROM parts WHERE key = ?", (c[:1] for c in cells))
+            self._database.executemany(f"REPLACE INTO cells VALUES (?{', ?' * 9})", cells)
+            self._database.executemany("REPLACE INTO parts VALUES (?, ?, ?)", parts)
+            self._database.executemany("REPLACE INTO notes VALUES (?, ?)", notes)
 
     def summary(self) -> list[tuple[str, int, int, float]]:
         """For each function: its cells, their bytes, and when one was last used."""
@@ -126,6 +187,8 @@ class Store:
             delete = f"DELETE FROM cells WHERE key IN ({chosen})"
             count = self._database.execute(delete, (used_before, keep_bytes, function)).rowcount
             self._database.execute("DELETE FROM parts WHERE key NOT IN (SELECT key FROM cells)")
+            named = "SELECT call FROM cells UNION SELECT record FROM cells EXCEPT SELECT NULL"
+            self._database.execute(f"DELETE FROM notes WHERE id NOT IN ({named})")
         with self._explained():
             self._database.executescript(
                 "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)"
@@ -142,17 +205,26 @@ class Store:
         def pragma(text: str) -> Any:
             return (self._database.execute(f"PRAGMA {text}").fetchone() or [None])[0]
 
+        def execute(statements: Sequence[str]) -> None:
+            for statement in statements:
+                self._database.execute(statement)
+
         if pragma("page_count") == 0:
             pragma("auto_vacuum = INCREMENTAL")
         if pragma("application_id") == 0:
             with self._transaction():
                 if not self._database.execute("SELECT 1 FROM sqlite_master").fetchone():
-                    for statement in _SCHEMA:
-                        self._database.execute(statement)
+                    execute([*_FORMAT_1, *_TO_FORMAT_2])
                     pragma(f"application_id = {_APPLICATION_ID}")
-                    pragma(f"user_version = {_FORMAT}")
         if pragma("application_id") != _APPLICATION_ID:
             raise CacheError(f"{self.path} is some other program's database")
+        if pragma("user_version") == 1 and not self._is_writable():
+            execute(_AS_FORMAT_2)
+            return
+        if pragma("user_version") == 1:
+            with self._transaction():
+                # Another process may have done it while this one waited.
+                execute(_TO_FORMAT_2 if pragma("user_version") == 1 else ())
         if (found := pragma("user_version")) != _FORMAT:
             raise CacheError(
                 f"{self.path} has format {found}, and this release reads {_FORMAT}: upgrade it"
@@ -163,9 +235,14 @@ class Store:
         pragma("synchronous = NORMAL")
         pragma("cache_size = -65536")
 
+    def _is_writable(self) -> bool:
+        return all(
+            os.access(p, os.W_OK) for p in (self.path.parent, self.path) if os.path.exists(p)
+        )
+
     def _keep_flushing(self) -> None:
         # On a thread of its own, so that a long cell does not hold back those before it.
-        while not self._closing.wait(_FLUSH_SECONDS):
+        while not self._closing.wait(max(_FLUSH_SECONDS, 10 * self._vetting_seconds)):
             try:
                 self.flush()
             except CacheError as error:
@@ -193,7 +270,7 @@ class Store:
             return self._damaged(error)
         if isinstance(error, FileExistsError | NotADirectoryError):
             text = f"{folder} is not a folder"
-        elif any(os.path.exists(p) and not os.access(p, os.W_OK) for p in (folder, self.path)):
+        elif not self._is_writable():
             text = f"it is read-only ({error})"
         elif "disk" in text.lower() or "space" in text:
             text += (
@@ -213,8 +290,11 @@ class Store:
 
 def bears_our_mark(path: Path) -> bool:
     """Whether the header has our application id. It reads a file that SQLite has given up on."""
-    with path.open("rb") as file:
-        return file.read(72)[68:] == _APPLICATION_ID.to_bytes(4, "big")
+    # In another process: closing a file drops every POSIX lock that the closer holds on it,
+    # those of its other SQLite connections included.
+    program = "import sys; print(open(sys.argv[1], 'rb').read(72)[68:].hex())"
+    read = subprocess.run([sys.executable, "-I", "-S", "-c", program, path], capture_output=True)
+    return read.stdout.strip() == b"%08x" % _APPLICATION_ID
 
 
 @contextlib.contextmanager
