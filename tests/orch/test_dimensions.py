@@ -159,7 +159,6 @@ def test_a_chain_1500_deep():
         (lambda: mean(Dim("sead", [1])), "reduces 'seed', but its inputs have"),
         (lambda: echo(Dim("x", [1])).sel(x=2), r"no label 2; it has \[1\]"),
         (lambda: echo(Dim("x", [1])).run().sel(y=1), "no dimension 'y'"),
-        (lambda: echo({"lr": Dim("x", [1])}), "holds a Dim"),
     ],
 )
 def test_mistakes_are_named(make, message):

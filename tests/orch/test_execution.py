@@ -99,8 +99,9 @@ def test_finished_cells_are_kept_and_on_request_the_rest_go_on():
     result = orch.Runtime(keep_going=True).run(node)
     assert (result.hits, result.computed, [e.coords for e in result.failures]) == (1, 2, [{"x": 2}])
     assert result.sel(x=[1, 3]).tensor.tolist() == [-1, 1]
+    assert result.tensor.isnan().tolist() == [False, True, False]
     with pytest.raises(CellError, match="x=2"):
-        _ = result.tensor
+        result.sel(x=2)
 
 
 def test_a_worker_that_dies_fails_its_cell():

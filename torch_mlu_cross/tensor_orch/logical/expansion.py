@@ -5,51 +5,71 @@ A cell is known by its flat, row-major position in its tensor node.
 
 import functools
 import itertools
-import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..physical import stacking
-from ..physical.calls import Stack, Vertex
-from ..physical.node import Node, make_node
-from .dim import Dim
+from ..errors import SweepError
+from ..physical import assembly, stacking
+from ..physical.calls import Stack, Vertex, in_order
+from ..physical.node import make_node
+from .axes import coords_at, spelt
+from .dim import Given
+
+
+def ordered(nodes: Sequence[Any]) -> list[Any]:
+    """The dims and nodes that these need, and themselves, each after all that it needs."""
+    return in_order(nodes, lambda node: node._sources())
 
 
 class Grid:
-    """`roots` has a node for each cell of the last of `ordered`, which comes after all it needs."""
+    """`cells` has, for each of the nodes, a physical node or a stack for each cell that exists."""
 
-    def __init__(self, ordered: list[Any]) -> None:
-        self._calls = [x for x in ordered if not isinstance(x, Dim)]
-        asked = {id(ordered[-1]): [np.arange(math.prod(ordered[-1].shape))]}
+    def __init__(self, nodes: Sequence[Any]) -> None:
+        self._nodes = [x for x in ordered(nodes) if not isinstance(x, Given)]
+        asked = {id(node): [node._positions()] for node in nodes}
         self._needed: dict[int, np.ndarray] = {}
-        for node in reversed(self._calls):
+        for node in reversed(self._nodes):
             cells = self._needed[id(node)] = np.unique(np.concatenate(asked.pop(id(node))))
             for key in node.alignment:
-                if not isinstance(node.inputs[key], Dim):
+                if not isinstance(node.inputs[key], Given):
+                    flat = _sources(node, key, cells)
+                    gaps = flat.ndim > 1 and node._taken is not None
                     asked.setdefault(id(node.inputs[key]), []).append(
-                        _sources(node, key, cells).ravel()
+                        flat[node._taken[cells]] if gaps else flat.ravel()
                     )
         self._built: dict[int, np.ndarray] = {}
-        for node in self._calls:
+        for node in self._nodes:
             self._built[id(node)] = self._build(node)
-        self.roots: list[Node] = self._built[id(ordered[-1])].tolist()
+        # No cell is needed that does not exist, so these are all that were built.
+        self.cells: list[list[Any]] = [self._built[id(node)].tolist() for node in nodes]
 
     def locate(self, cell: Vertex) -> dict[str, Any]:
         """The labels of a physical node."""
         if id(cell) not in self._places:
             return {}
         node, flat = self._places[id(cell)]
-        positions = np.unravel_index(flat, node.shape)
-        return {
-            n: axis.values[at] for (n, axis), at in zip(node._axes.items(), positions, strict=True)
-        }
+        return coords_at(node._axes, flat)
+
+    def described(self) -> Iterator[tuple[Vertex, str]]:
+        """Each physical node, with its labels as text. For many nodes it is faster than `locate`."""
+        for node in self._nodes:
+            if node.function:
+                cells = self._needed[id(node)]
+                texts = np.full(len(cells), "", object)
+                positions = np.unravel_index(cells, node.shape) if node.dims else ()
+                for at, (name, axis) in enumerate(node._axes.items()):
+                    used, inverse = np.unique(positions[at], return_inverse=True)
+                    own = [", " * bool(at) + spelt(coords_at({name: axis}, x)) for x in used]
+                    texts += stacking.objects(own)[inverse]
+                yield from zip(self._built[id(node)].tolist(), texts.tolist(), strict=True)
 
     @functools.cached_property
     def _places(self) -> dict[int, tuple[Any, int]]:
         return {
             id(cell): (node, flat)
-            for node in self._calls
+            for node in self._nodes
             if node.function
             for cell, flat in zip(
                 self._built[id(node)], self._needed[id(node)].tolist(), strict=True
@@ -64,21 +84,38 @@ class Grid:
             else itertools.repeat(value, len(cells))
             for key, value in node.inputs.items()
         ]
-        if node.function is None:
-            return stacking.objects(list(columns[0]))
-        call, rows = node._call(), zip(*columns, strict=True) if columns else [()] * len(cells)
-        return stacking.objects([make_node(call, row) for row in rows])
+        rows = zip(*columns, strict=True) if columns else [()] * len(cells)
+        if node.function:
+            call = node._call()
+            return stacking.objects([make_node(call, row) for row in rows])
+        if node._recipe:
+            return stacking.objects(list(map(functools.partial(_assembled, node), rows, cells)))
+        return stacking.objects(list(columns[0]))
 
     def _column(self, node: Any, key: str | int, cells: np.ndarray) -> list[Any]:
         """One argument of each cell."""
         source, wanted = node.inputs[key], _sources(node, key, cells)
-        if isinstance(source, Dim):
+        if isinstance(source, Given):
             items = stacking.objects(source._values)[wanted]
         else:
-            items = self._built[id(source)][np.searchsorted(self._needed[id(source)], wanted)]
+            # A gap gets some neighbour, which is dropped below.
+            places = np.searchsorted(self._needed[id(source)], wanted)
+            items = self._built[id(source)].take(places, mode="clip")
         if items.ndim == 1:
             return items.tolist()
-        return [Stack(block.ravel().tolist(), block.shape) for block in items]
+        blocks = items if node._taken is None else map(stacking.kept, items, node._taken[cells])
+        return [Stack(block.ravel().tolist(), block.shape) for block in blocks]
+
+
+def _assembled(node: Any, row: Sequence[Any], flat: int) -> Any:
+    """If it needs no other cell it is made now, so that its key is that of the plain value."""
+    if any(isinstance(item, Vertex | Stack) for item in row):
+        return Stack(list(row), recipe=node._recipe)
+    try:
+        return assembly.assemble(node._recipe, row)
+    except Exception as error:  # A dataclass may check its fields.
+        at = spelt(coords_at(node._axes, flat))
+        raise SweepError(f"an argument cannot be built at {at}: {error!r}") from error
 
 
 def _sources(node: Any, key: str | int, cells: np.ndarray) -> np.ndarray:

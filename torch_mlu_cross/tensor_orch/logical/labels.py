@@ -1,9 +1,13 @@
 """The labels along one dimension, and finding a label among them."""
 
+import copy
+import decimal
 import enum
 import functools
+import math
 import os
-from collections.abc import Sequence
+import types
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +17,23 @@ from ..errors import SweepError
 
 MAX_CELLS = 5_000_000
 _LABEL_TYPES = (type(None), int, float, complex, str, bytes, os.PathLike, enum.Enum, torch.dtype)
+_NOTHING: Mapping[str, Any] = types.MappingProxyType({})
 
 
 class Labels:
-    """Distinct labels in order. `rounding` is the dtype, if any, that narrowed them."""
+    """Distinct labels in order. `rounding` is the dtype, if any, that narrowed them.
+
+    Attributes:
+        columns: more that a table shows of each position, by name: the dimensions that are paired
+            with this one, and the fields of its values, as "model.width". They may repeat.
+        paired: the names of the former.
+        objects: by the name of this dimension or a paired one, the values that are only numbered.
+    """
+
+    # Users' older pickles have none of these.
+    columns: Mapping[str, "Labels"] = _NOTHING
+    paired: tuple[str, ...] = ()
+    objects: Mapping[str, Sequence[Any] | None] = _NOTHING
 
     def __init__(
         self, name: str, values: Sequence[Any], rounding: torch.dtype | None = None
@@ -25,6 +42,10 @@ class Labels:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A saved result must not drag along the models that it was swept over.
+        return vars(self) | {"objects": dict.fromkeys(self.objects)}
 
     def require_distinct(self) -> None:
         if not isinstance(self.values, range) and len(self._exact) < len(self):
@@ -40,27 +61,37 @@ class Labels:
         found = self._exact.get(_identity(label))
         return self._equal.get(label) if found is None else found
 
-    def pick(self, wanted: Any) -> np.ndarray:
-        """Positions for `sel`: with no axis for one label, and with one for a list of them."""
-        wanted = wanted.tolist() if hasattr(wanted, "tolist") else wanted
-        several, positions = isinstance(wanted, list | range), []
-        for label in wanted if several else [wanted]:
-            position = self.find(label)
-            if position is None and self.rounding and isinstance(label, float):
-                position = self.find(torch.tensor(label, dtype=self.rounding).item())
-            if position is None:
-                raise SweepError(f"dimension {self.name!r} has no label {label!r}; it has {self}")
-            positions.append(position)
-        return np.array(positions if several else positions[0], np.int64)
+    def matches(self, label: Any) -> list[int]:
+        """The positions that `sel` takes for one label, which may be given as it prints."""
+        position = self.find(label)
+        if position is None and self.rounding and isinstance(label, float):
+            position = self.find(torch.tensor(label, dtype=self.rounding).item())
+        if position is None and is_label(label):
+            near = [at for at in self._exact.values() if _prints_as(self.values[at], label)]
+            if len(near) > 1:
+                raise SweepError(
+                    f"dimension {self.name!r} has several labels that round to {label!r}: "
+                    f"{shown([self.values[at] for at in near])}"
+                )
+            position = near[0] if near else None
+        if position is None:
+            return []
+        if len(self._exact) == len(self):
+            return [position]
+        wanted = _identity(self.values[position])
+        return [at for at, x in enumerate(self.values) if _identity(x) == wanted]
 
     def subset(self, positions: np.ndarray) -> "Labels":
-        chosen = Labels(self.name, [self.values[at] for at in positions.tolist()], self.rounding)
-        chosen.require_distinct()
+        order = positions.tolist()
+        chosen = Labels(self.name, [self.values[at] for at in order], self.rounding)
+        chosen.columns = {name: x.subset(positions) for name, x in self.columns.items()}
+        chosen.objects = {name: x and [x[at] for at in order] for name, x in self.objects.items()}
+        chosen.paired = self.paired
         return chosen
 
     def positions_in(self, other: "Labels") -> np.ndarray:
         """Where each of these labels is in `other`, which must have the same ones."""
-        if other is self:
+        if other.values is self.values:
             return np.arange(len(self))
         positions = [other.find(label) for label in self.values]
         if len(other) != len(self) or None in positions or len(set(positions)) < len(self):
@@ -75,6 +106,26 @@ class Labels:
             )
         return np.array(positions, np.int64)
 
+    def joined(self, other: "Labels", positions: np.ndarray) -> "Labels":
+        """With the columns of `other` too, in which these labels are at `positions`."""
+        if other is self or not (other.columns or other.objects):
+            return self
+        other = other if other.values is self.values else other.subset(positions)
+        columns = {**self.columns, **other.columns}
+        for name in self.columns.keys() & other.columns.keys():
+            ours, theirs = self.columns[name], other.columns[name]
+            if ours is not theirs and not all(map(_same, ours.values, theirs.values)):
+                if name in self.paired or name in other.paired:
+                    raise SweepError(
+                        f"two dimensions {name!r} go along {self.name!r}, one with {ours} and "
+                        f"one with {theirs}; rename one"
+                    )
+                del columns[name]
+        both = copy.copy(self)
+        both.columns, both.objects = columns, {**other.objects, **self.objects}
+        both.paired = tuple(dict.fromkeys(self.paired + other.paired))
+        return both
+
     def __str__(self) -> str:
         return shown(self.values)
 
@@ -85,55 +136,15 @@ class Labels:
     @functools.cached_property
     def _equal(self) -> dict[Any, int | None]:
         found: dict[Any, int | None] = {}
-        for at, label in enumerate(self.values):
-            found[label] = None if label in found else at
+        for at in self._exact.values():
+            found[self.values[at]] = None if self.values[at] in found else at
         return found
-
-
-class Labelled:
-    """Cells along named dimensions."""
-
-    _axes: dict[str, Labels]
-
-    @property
-    def dims(self) -> tuple[str, ...]:
-        """The names of the dimensions, in the order in which the arguments brought them."""
-        return tuple(self._axes)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The number of labels on each dimension."""
-        return tuple(map(len, self._axes.values()))
-
-    @property
-    def coords(self) -> dict[str, list[Any]]:
-        """The labels of each dimension, by name."""
-        return {name: list(axis.values) for name, axis in self._axes.items()}
-
-    def _sizes(self) -> str:
-        return ", ".join(f"{name}: {len(axis)}" for name, axis in self._axes.items())
 
 
 def is_label(value: Any) -> bool:
     return (
         all(map(is_label, value)) if isinstance(value, tuple) else isinstance(value, _LABEL_TYPES)
     )
-
-
-def picks(axes: dict[str, Labels], wanted: dict[str, Any]) -> dict[str, np.ndarray]:
-    for name in wanted:
-        if name not in axes:
-            raise SweepError(f"there is no dimension {name!r}; there are {tuple(axes)}")
-    return {name: axes[name].pick(label) for name, label in wanted.items()}
-
-
-def selected(axes: dict[str, Labels], chosen: dict[str, np.ndarray]) -> dict[str, Labels]:
-    """The axes that are left after `picks`."""
-    return {
-        name: labels.subset(chosen[name]) if name in chosen else labels
-        for name, labels in axes.items()
-        if name not in chosen or chosen[name].ndim
-    }
 
 
 def shown(values: Sequence[Any], most: int = 12) -> str:
@@ -144,3 +155,19 @@ def shown(values: Sequence[Any], most: int = 12) -> str:
 def _identity(label: Any) -> Any:
     # NaN equals nothing, not even itself.
     return (type(label), label if label == label else "nan")
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a == b or _identity(a) == _identity(b)
+
+
+def _prints_as(label: Any, wanted: Any) -> bool:
+    """Whether rounding a float gives `wanted`, to as many digits as that has."""
+    if isinstance(label, tuple) and isinstance(wanted, tuple):
+        return len(label) == len(wanted) and all(map(_prints_as, label, wanted))
+    if not isinstance(label, float) or type(wanted) not in (int, float) or not math.isfinite(label):
+        return _same(label, wanted)
+    digits = len(decimal.Decimal(repr(wanted)).normalize().as_tuple().digits)
+    # torch prints 4 digits. A shorter number is one whose zeros are left out: 1.0 is not 0.99999.
+    digits = digits if digits >= 4 and wanted % 1 else max(digits, 6)
+    return float(f"{label:.{digits}g}") == wanted

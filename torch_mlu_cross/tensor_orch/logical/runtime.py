@@ -1,10 +1,12 @@
 """`Runtime`: where cells are cached and run."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
 from ..errors import SweepError
 from ..physical.engine import Engine
 from ..physical.node import Node
+from . import running
 from .result import Result
 from .tensor_node import TensorNode
 
@@ -26,16 +28,35 @@ class Runtime(Engine):
     @overload
     def run(self, node: TensorNode) -> Result: ...
     @overload
+    def run(self, node: Sequence[TensorNode]) -> list[Result]: ...
+    @overload
+    def run(self, node: Mapping[str, TensorNode]) -> dict[str, Result]: ...
+    @overload
     def run(self, node: Node) -> Any: ...
-    def run(self, node: TensorNode | Node) -> Any:
+    def run(self, node: Any) -> Any:
         """The `Result` of a tensor node, or the value of a physical one.
+
+        A list or a dict of tensor nodes is one run, which gives a list or a dict of results. The
+        `hits`, `computed` and `failures` of each are those of the whole run.
 
         Raises:
             CellError: a cell failed. Those that finished are in the cache.
             CacheError: the cache cannot be opened or written.
         """
-        if not isinstance(node, TensorNode | Node):
+        if isinstance(node, Node):
+            return self._compute_one(node)
+        found = running.results(self, _listed(node))
+        if isinstance(node, Mapping):
+            return dict(zip(node, found, strict=True))
+        return found[0] if isinstance(node, TensorNode) else found
+
+
+def _listed(nodes: Any) -> list[TensorNode]:
+    nodes = list(nodes.values()) if isinstance(nodes, Mapping) else nodes
+    nodes = list(nodes) if isinstance(nodes, list | tuple) else [nodes]
+    for node in nodes:
+        if not isinstance(node, TensorNode):
             raise SweepError(
                 f"run takes the call of a defined function, not a {type(node).__name__}"
             )
-        return node._run_on(self) if isinstance(node, TensorNode) else self._compute_one(node)
+    return nodes

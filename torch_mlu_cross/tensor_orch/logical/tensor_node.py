@@ -6,20 +6,21 @@ from typing import Any
 import numpy as np
 
 from ..errors import SweepError
-from ..physical.calls import Call, Lazy, Task, in_order
+from ..physical.calls import Call, Lazy, Recipe, Task
 from ..physical.engine import Engine
 from ..physical.node import Node
-from . import expansion, labels, scripts
-from .dim import Dim
-from .labels import MAX_CELLS, Labelled, Labels
+from . import axes, conditions, display, expansion, nesting, running, scripts
+from .axes import Axes, Labelled, Swept
+from .labels import MAX_CELLS
 from .result import Result
 
 
-class TensorNode(Labelled, Lazy):
+class TensorNode(Labelled, Swept, Lazy):
     """What calling a `define`d function gives. Nothing has run yet. With no dimensions it is one cell.
 
     Attributes:
-        function: that function, or None for a selection.
+        function: that function, or None for a selection, a filter, a field, or an argument that
+            holds dimensions.
         inputs: its arguments, by name or by position.
         alignment: `alignment[input][dim]` is an int64 array, of shape (labels,), of where each of
             this node's labels is along that input's dimension. Only inputs that are dims or nodes
@@ -28,95 +29,145 @@ class TensorNode(Labelled, Lazy):
     These three are for reading only.
     """
 
+    # With no function: how each cell is put together from the inputs, or what `where` was given.
+    _recipe: Recipe = ()
+    _condition: str | np.ndarray | None = None
+    # For a reduction over gaps, booleans of shape (cells, *reduced): what each cell takes.
+    _taken: np.ndarray | None = None
+    # Indexing gives a field, so Python would otherwise iterate for ever.
+    __iter__ = None
+
     def __init__(
         self, function: Task | None, inputs: dict[str | int, Any], reduce: tuple[str, ...] = ()
     ) -> None:
         self.function, self.inputs = function, inputs
         self.alignment: dict[str | int, dict[str, np.ndarray]] = {}
-        self._axes: dict[str, Labels] = {}
-        self._reduced: dict[str, Labels] = {}
+        self._axes: Axes = {}
+        self._reduced: Axes = {}
         if function is not None:
-            self._align(function, reduce)
+            self.inputs = {key: _opened(function, key, value) for key, value in inputs.items()}
+            self._align(function._name, reduce)
 
     @property
     def script(self) -> str:
         """A program with a line for each function call, which leaves the same `result`."""
-        return scripts.logical(self._in_order())
+        return scripts.logical(expansion.ordered([self]))
 
     def debug_script(self) -> str:
         """A program with a line for each cell, which leaves the same `result` and uses no cache."""
-        return scripts.physical(self.coords, expansion.Grid(self._in_order()).roots)
+        return scripts.physical(self, expansion.Grid([self]).cells[0])
 
     def sel(self, /, **wanted: Any) -> "TensorNode":
         """Select by label, so that only those cells are computed.
 
-        One label drops its dimension, and a list of labels keeps it, in the order of the list.
+        One label drops its dimension, and a list of labels keeps it, in the order of the list. A
+        paired dimension or a field selects too, and keeps the dimension if several cells match.
         """
-        chosen = labels.picks(self._axes, wanted)
-        selection = TensorNode(None, {0: self})
-        selection._axes = labels.selected(self._axes, chosen)
-        whole = {name: np.arange(len(axis)) for name, axis in self._axes.items()}
-        selection.alignment[0] = whole | chosen
+        chosen = axes.picks(self._axes, wanted)
+        selection = self._view()
+        selection._axes = axes.selected(self._axes, chosen)
+        selection.alignment[0] |= chosen
+        if self._exists is not None:
+            left = axes.taken(self._exists, self._axes, chosen).reshape(selection.shape)
+            selection._exists = axes.existing(left, f"at {axes.spelt(wanted)}")
         return selection
+
+    def where(self, condition: Any) -> "TensorNode":
+        """Keep the cells that meet a condition. The others never run, and reductions skip them.
+
+        Args:
+            condition: a function whose parameters are named as dimensions, or text such as
+                "lr * batch < 1", or booleans of this node's shape.
+        """
+        mask, filtered = conditions.mask(self._axes, condition), self._view()
+        filtered._condition = condition if isinstance(condition, str) else mask
+        mask = np.broadcast_to(mask, self.shape) & (True if self._exists is None else self._exists)
+        filtered._exists = axes.existing(mask, "that meets the condition")
+        return filtered
+
+    def __getitem__(self, key: Any) -> "TensorNode":
+        """A field of each cell's dict, dataclass or tuple. It needs no cell of its own."""
+        if nesting.holds_sweep(key) and not isinstance(key, Swept):
+            raise SweepError(f"a field is named by a value or by a dimension, not by {key!r}")
+        return _assembling([self, key], (("field", 0, 1),), f"the field {key!r}")
 
     def node(self, /, **wanted: Any) -> Node:
         """The physical node of the cell with these labels."""
         one = self.sel(**wanted)
         if one.dims:
             raise SweepError(f"a cell needs one label for each of {one.dims}")
-        return expansion.Grid(one._in_order()).roots[0]
+        cell = expansion.Grid([one]).cells[0][0]
+        return cell if isinstance(cell, Node) else Node(identity, cell)
 
     def run(self) -> Result:
         """Compute it, by the runtime in whose `with` block this is, or else by `Runtime()`."""
         with Engine._current() as engine:
-            return self._run_on(engine)
+            return running.results(engine, [self])[0]
 
     def __repr__(self) -> str:
-        return f"<TensorNode {self.function._name if self.function else 'selection'} ({self._sizes()})>"
+        return f"<TensorNode {self._name()} ({self._sizes()})>"
 
     def __bool__(self) -> bool:
         raise SweepError(
             "a TensorNode has no value yet: run() it or, inside a cell, call f.function"
         )
 
-    def _run_on(self, engine: Engine) -> Result:
-        grid = expansion.Grid(self._in_order())
-        run = engine._compute(grid.roots, grid.locate)
-        result = Result._of(self._axes, run.values)
-        result.hits, result.computed = run.hits, run.computed
-        result.failures = [error for _, error in run.failures]
-        return result
+    def _repr_html_(self) -> str:
+        return display.html(repr(self), self)
 
-    def _in_order(self) -> list[Any]:
-        """The dims and nodes that it needs, and lastly itself."""
-        return in_order(
-            [self], lambda x: [] if isinstance(x, Dim) else [x.inputs[k] for k in x.alignment]
-        )
+    def _name(self) -> str:
+        if self.function:
+            return self.function._name
+        return "field" if self._recipe == (("field", 0, 1),) else "selection"
 
-    def _align(self, function: Task, reduce: tuple[str, ...]) -> None:
+    def _sources(self) -> list[Swept]:
+        return [self.inputs[key] for key in self.alignment]
+
+    def _view(self) -> "TensorNode":
+        """A node with the same cells."""
+        view = TensorNode(None, {0: self})
+        view._axes = self._axes
+        view.alignment[0] = {name: np.arange(len(axis)) for name, axis in self._axes.items()}
+        return view
+
+    def _align(self, name: str, reduce: tuple[str, ...]) -> None:
         for key, source in self.inputs.items():
-            if isinstance(source, Dim | TensorNode):
-                for name, axis in source._axes.items():
-                    self._axes.setdefault(name, axis)
-                self.alignment[key] = {
-                    n: self._axes[n].positions_in(a) for n, a in source._axes.items()
-                }
-            elif _hides_sweep(source):
-                raise SweepError(
-                    f"{function._name}: argument {key!r} is a {type(source).__name__}, which is one value, "
-                    "but holds a Dim or a node; pass that as an argument of its own"
-                )
+            if isinstance(source, Swept):
+                plan = self.alignment[key] = {}
+                for dim, axis in source._axes.items():
+                    known = self._axes.get(dim, axis)
+                    plan[dim] = known.positions_in(axis)
+                    self._axes[dim] = known.joined(axis, plan[dim])
+        _require_distinct_names(name, self._axes)
         if math.prod(self.shape) > MAX_CELLS:
             raise SweepError(
-                f"{function._name} over {dict(zip(self.dims, self.shape, strict=True))} would have "
+                f"{name} over {dict(zip(self.dims, self.shape, strict=True))} would have "
                 f"{math.prod(self.shape):,} cells, and the limit is {MAX_CELLS:,}"
             )
-        for name in reduce:
-            if name not in self._axes:
-                raise SweepError(
-                    f"{function._name} reduces {name!r}, but its inputs have {self.dims}"
+        for dim in reduce:
+            owners = [x for x in self._axes.values() if dim == x.name or dim in x.paired]
+            if not owners:
+                raise SweepError(f"{name} reduces {dim!r}, but its inputs have {self.dims}")
+            self._reduced[owners[0].name] = owners[0]
+        self._axes = {dim: x for dim, x in self._axes.items() if dim not in self._reduced}
+        if (mask := self._common_cells()) is not None:
+            if self._reduced:
+                self._taken = mask.reshape(-1, *mask.shape[len(self._axes) :])
+                mask = np.asarray(self._taken.reshape(*self.shape, -1).any(-1))
+            self._exists = axes.existing(mask, f"that all the inputs of {name} have")
+
+    def _common_cells(self) -> np.ndarray | None:
+        """Where every input has a cell, as booleans over its dimensions and then the reduced ones."""
+        every, common = self._axes | self._reduced, None
+        for key, plan in self.alignment.items():
+            if (own := self.inputs[key]._exists) is not None:
+                index = tuple(
+                    positions.reshape([-1 if dim == other else 1 for other in every])
+                    for dim, positions in plan.items()
                 )
-            self._reduced[name] = self._axes.pop(name)
+                own = np.broadcast_to(own[index], tuple(map(len, every.values())))
+                common = own if common is None else common & own
+        return common
 
     def _call(self) -> Call:
         assert self.function is not None
@@ -125,9 +176,37 @@ class TensorNode(Labelled, Lazy):
         return Call(self.function, keywords, mapped if self.function._vectorize else ())
 
 
-def _hides_sweep(value: Any, depth: int = 0) -> bool:
-    if depth > 3 or not isinstance(value, list | tuple | dict):
-        return bool(depth) and isinstance(value, Dim | TensorNode | Node)
-    return any(
-        _hides_sweep(x, depth + 1) for x in (value.values() if isinstance(value, dict) else value)
-    )
+def identity(value: Any) -> Any:
+    """The function of a physical node that is only a field. Saved scripts import it from here."""
+    return value
+
+
+def _opened(function: Task, key: str | int, value: Any) -> Any:
+    """An argument that holds dimensions or nodes, as a node."""
+    if isinstance(value, Swept | Node) or not nesting.holds_sweep(value):
+        return value
+    name = f"{function._name}: argument {key!r}"
+    try:
+        items, recipe = nesting.taken_apart(value)
+    except SweepError as error:
+        raise SweepError(f"{name}: {error}") from None
+    return _assembling(items, recipe, name) if recipe else value
+
+
+def _assembling(items: list[Any], recipe: Recipe, name: str) -> TensorNode:
+    node = TensorNode(None, dict(enumerate(items)))
+    node._recipe = recipe
+    node._align(name, ())
+    return node
+
+
+def _require_distinct_names(name: str, every: Axes) -> None:
+    owners = dict.fromkeys(every, "by itself")
+    for axis in every.values():
+        for dim in axis.paired:
+            if dim in owners:
+                raise SweepError(
+                    f"{name} has the dimension {dim!r} both along {axis.name!r} and {owners[dim]}; "
+                    "rename one"
+                )
+            owners[dim] = f"along {axis.name!r}"

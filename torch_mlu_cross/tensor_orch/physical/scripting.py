@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from . import codec, stacking
-from .calls import Stack, Vertex, in_order
+from .assembly import assemble
+from .calls import Recipe, Stack, Vertex, in_order, vertices_in
 from .cells import is_batchable
 from .fingerprint import File
 
@@ -46,19 +47,22 @@ class Script:
     def finish(self, expression: str) -> str:
         return "\n".join([*self.lines, f"result = {expression}", ""])
 
-    def calls(self, roots: Sequence[Vertex]) -> list[str]:
-        """Add a line for each node that the roots need, and return the roots' names."""
+    def calls(self, roots: Sequence[Any]) -> list[str]:
+        """Add a line for each node that the roots need, and return an expression for each root."""
         names: dict[int, str] = {}
 
         def spelt(argument: Any) -> str:
+            if _has_recipe(argument):
+                return self.assembled(argument.recipe, list(map(spelt, argument.items)))
             if type(argument) is Stack:
                 return f"stack([{', '.join(map(spelt, argument.items))}], {argument.shape})"
             return names[id(argument)] if isinstance(argument, Vertex) else self.value(argument)
 
-        for node in in_order(roots, Vertex._upstream):
+        for node in in_order(vertices_in(roots), Vertex._upstream):
             task, arguments = node._call.task, [spelt(argument) for argument in node._arguments]
             for at in node._call.mapped:
-                if isinstance(node._arguments[at], Vertex) or is_batchable(node._arguments[at]):
+                given = node._arguments[at]
+                if isinstance(given, Vertex) or is_batchable(given) or _has_recipe(given):
                     arguments[at] = f"stack([{arguments[at]}], (1,))[0]"
             function = (
                 self.value(task) + ".function" if callable(task) else self.value(task.function)
@@ -66,7 +70,25 @@ class Script:
             names[id(node)] = self.assign(
                 task._name, call(function, arguments, node._call.keywords)
             )
-        return [names[id(root)] for root in roots]
+        return list(map(spelt, roots))
+
+    def assembled(self, recipe: Recipe, items: list[str], lazily: bool = False) -> str:
+        """An expression for what a recipe makes of these expressions, or for a stack that will."""
+        made = list(items)
+        for operation, *operands in recipe:
+            parts = [made[at] for at in operands]
+            if operation == "field" and lazily:
+                made.append(f"{parts[0]}[{parts[1]}]")
+            elif operation in ("list", "tuple", "dict"):
+                made.append(_display(operation, parts))
+            else:
+                step, listed = ((operation, *range(len(parts))),), _display("list", parts)
+                made.append(
+                    f"{self.value(Stack)}({listed}, recipe={step})"
+                    if lazily
+                    else f"{self.value(assemble)}({step}, {listed})"
+                )
+        return made[-1]
 
     def value(self, value: Any) -> str:
         """An expression for a value. One that is not short is given a name, once."""
@@ -121,6 +143,10 @@ def call(function: str, arguments: Sequence[str], keywords: Sequence[str]) -> st
     return f"{function}({', '.join([*arguments[:split], *named])})"
 
 
+def _has_recipe(argument: Any) -> bool:
+    return type(argument) is Stack and bool(argument.recipe)
+
+
 def _is_name(text: str) -> bool:
     return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
 
@@ -142,12 +168,13 @@ def _literal(value: Any, depth: int = 0) -> str | None:
         return None
     items: Any = [x for pair in value.items() for x in pair] if kind is dict else value
     items = [_literal(item, depth + 1) for item in items]
-    if None in items:
-        return None
-    if kind is dict:
+    return None if None in items else _display(kind.__name__, items)
+
+
+def _display(kind: str, items: list[str]) -> str:
+    """A list, a tuple, or a dict whose keys and values come in turn."""
+    if kind == "dict":
         return "{" + ", ".join(map("{}: {}".format, items[::2], items[1::2])) + "}"
-    return (
-        f"[{', '.join(items)}]"
-        if kind is list
-        else f"({', '.join(items)}{',' * (len(items) == 1)})"
-    )
+    if kind == "list":
+        return f"[{', '.join(items)}]"
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
