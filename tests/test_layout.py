@@ -21,7 +21,7 @@ ROWS = [
     {"pose"},
     {"manifolds"},
     {"compiler", "sparse"},
-    {"errors", "tensors"},
+    {"copies", "errors", "tensors"},
 ]
 DEPTH = {part: depth for depth, row in enumerate(ROWS) for part in row}
 

@@ -17,6 +17,7 @@ from torch_mlu_cross.factor import Pose
 from torch_mlu_cross.factor.compiler import machine, programs
 from torch_mlu_cross.factor.model import Factors, Model
 from torch_mlu_cross.factor.model.factors import measurement_of
+from torch_mlu_cross.factor.problem import recent
 from torch_mlu_cross.factor.solver import hessians
 
 from ..support import run_code
@@ -342,6 +343,7 @@ def test_a_changed_number_needs_no_new_machine_code():
 def test_code_that_is_no_longer_kept_is_freed_and_made_again(monkeypatch):
     made = []
     monkeypatch.setattr(programs, "_MOST_KEPT", 1)
+    monkeypatch.setattr(recent, "_LARGEST", 0)
     for name in ("_by_captures", "_by_expressions"):
         monkeypatch.setattr(programs, name, type(getattr(programs, name))())
     monkeypatch.setattr(machine, "compiled", lambda *a: made.append(machine.Code(*a)) or made[-1])
@@ -349,6 +351,7 @@ def test_code_that_is_no_longer_kept_is_freed_and_made_again(monkeypatch):
         graph, v, _ = graph_of(lambda x: x.sinh() - 0.75)
         assert graph.optimize()[v].item() == pytest.approx(np.log(2))
         first = weakref.ref(made[0])
+        del graph
         made.clear(), gc.collect()
         assert first() is None
 

@@ -55,36 +55,68 @@ class Result(Values):
     """
 
     def __init__(self, solution: "Solution", added: Mapping[int, Factors]) -> None:
-        problem, outcome = solution.problem, solution.outcome
-        batched = problem.form.batched
-        super().__init__(Snapshot(problem.structure.columns.rosters, solution.state, batched))
-        self._solution, self._added = solution, added
-
-        def shaped(values: np.ndarray) -> Any:
-            return torch.tensor(values) if batched else values.item()
-
-        self.cost = shaped(outcome.evaluation.cost)
-        self.initial_cost = shaped(solution.initial_cost)
-        self.reduced_chi_squared = shaped(solution.quality.reduced)
-        self.history = [shaped(cost) for cost in outcome.history]
-        self.iterations = len(outcome.history) - 1
-        self.converged = shaped(outcome.reasons == "converged")
-        self.reason: Any = outcome.reasons.tolist() if batched else outcome.reasons[0]
-        self.message: Any = outcome.messages.tolist() if batched else outcome.messages[0]
-        self.notes = solution.notes
-        self.seconds = dict(problem.stopwatch.seconds)
+        problem = solution.problem
+        rosters = problem.structure.columns.rosters
+        super().__init__(Snapshot(rosters, solution.state, problem.form.batched))
+        self._solution, self._outcome, self._added = solution, solution.outcome, added
+        self.iterations = len(solution.outcome.history) - 1
+        self.notes, self.seconds = solution.notes, dict(problem.stopwatch.seconds)
         self.rejected = [
             Rejected(added[number], index, _ids(added[number], index), graph)
             for number, index, graph in solution.rejected
         ]
-        self.violation = shaped(
-            np.abs(outcome.evaluation.residuals[:, problem.hard_rows]).max(1, initial=0)
+        if not all(batch.model.is_measurement for batch in problem.batches):
+            # Now, as the obstacles may have moved by the time that somebody asks.
+            _ = self._margins
+
+    @functools.cached_property
+    def cost(self) -> Any:
+        return self._shaped(self._outcome.evaluation.cost)
+
+    @functools.cached_property
+    def initial_cost(self) -> Any:
+        return self._shaped(self._solution.initial_cost)
+
+    @functools.cached_property
+    def reduced_chi_squared(self) -> Any:
+        return self._shaped(self._solution.quality.reduced)
+
+    @functools.cached_property
+    def history(self) -> list[Any]:
+        return [self._shaped(cost) for cost in self._outcome.history]
+
+    @functools.cached_property
+    def converged(self) -> Any:
+        return self._shaped(self._outcome.reasons == "converged")
+
+    @functools.cached_property
+    def reason(self) -> Any:
+        return (
+            self._outcome.reasons.tolist() if self._snapshot.batched else self._outcome.reasons[0]
         )
-        clearance = _measured(problem, outcome.state, lambda model: model.clearance)
-        clearance = clearance.min(1, initial=np.inf)
-        excess = _measured(problem, outcome.state, lambda model: model.excess).max(1, initial=0)
-        self.clearance, self.limit_excess = shaped(clearance), shaped(excess)
-        self.feasible = shaped((clearance > 0) & (excess <= 0) & solution.constraints_met)
+
+    @functools.cached_property
+    def message(self) -> Any:
+        messages = self._outcome.messages
+        return messages.tolist() if self._snapshot.batched else messages[0]
+
+    @functools.cached_property
+    def violation(self) -> Any:
+        rows = self._outcome.evaluation.residuals[:, self._solution.problem.hard_rows]
+        return self._shaped(np.abs(rows).max(1, initial=0))
+
+    @functools.cached_property
+    def clearance(self) -> Any:
+        return self._shaped(self._margins[0])
+
+    @functools.cached_property
+    def limit_excess(self) -> Any:
+        return self._shaped(self._margins[1])
+
+    @functools.cached_property
+    def feasible(self) -> Any:
+        clearance, excess = self._margins
+        return self._shaped((clearance > 0) & (excess <= 0) & self._solution.constraints_met)
 
     def multipliers(self, constraints: Factors) -> Tensor:
         """The Lagrange multipliers, (*constraints.shape, m), by the handle that `constrain` gave.
@@ -92,11 +124,11 @@ class Result(Values):
         One is how fast the least cost would fall if its bound rose: positive at an upper bound,
         negative at a lower one, and zero between them. They carry no gradient.
         """
-        return self._as_tensor(self._by_constraint(constraints, self._solution.outcome.multipliers))
+        return self._as_tensor(self._by_constraint(constraints, self._outcome.multipliers))
 
     def active(self, constraints: Factors) -> Tensor:
         """Which entries their bounds hold back or, if a solve has failed for that, are in conflict."""
-        return self._as_tensor(self._by_constraint(constraints, self._solution.outcome.active)) != 0
+        return self._as_tensor(self._by_constraint(constraints, self._outcome.active)) != 0
 
     def covariance(self, variables: VariablesLike) -> Tensor:
         """The marginal covariance of each variable, (*variables.shape, size, size).
@@ -121,9 +153,19 @@ class Result(Values):
     def _covariances(self) -> "Covariances":
         from .solver.covariance import Covariances
 
-        outcome = self._solution.outcome
         with torch.inference_mode(False), torch.no_grad():
-            return Covariances(self._solution.problem, outcome)
+            return Covariances(self._solution.problem, self._outcome)
+
+    @functools.cached_property
+    def _margins(self) -> tuple[np.ndarray, np.ndarray]:
+        """The clearance and the limit excess."""
+        problem, state = self._solution.problem, self._outcome.state
+        clearances = _measured(problem, state, lambda model: model.clearance)
+        excesses = _measured(problem, state, lambda model: model.excess)
+        return clearances.min(1, initial=np.inf), excesses.max(1, initial=0)
+
+    def _shaped(self, per_graph: np.ndarray) -> Any:
+        return torch.tensor(per_graph) if self._snapshot.batched else per_graph.item()
 
     def _by_constraint(self, constraints: Factors, rows: np.ndarray | None) -> np.ndarray:
         from .solver.constrained.rows import of_entry

@@ -1,6 +1,5 @@
 """A whole solve: fix the gauge, find a start, descend, and check that the answer is determined."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 
 from .. import autograd
 from . import starts
+from .copies import changed
 from .errors import GraphError, UnderconstrainedError
 from .model.feed import Format
 from .model.table import State
@@ -58,7 +58,9 @@ def solve(contents: Contents, start: Snapshot | None, options: Options) -> Solut
             with solution.problem.stopwatch("recording the gradient"):
                 problem, outcome = solution.problem, solution.outcome
                 state = implicit.attach(problem, outcome, attempt.given, attempt.problem.held)
-        return solution._replace(state={s: x.to(solution.dtype) for s, x in state.items()})
+        if solution.dtype != solution.problem.form.dtype:
+            state = {space: x.to(solution.dtype) for space, x in state.items()}
+        return solution if state is solution.state else solution._replace(state=state)
 
 
 class _Attempt:
@@ -70,7 +72,7 @@ class _Attempt:
         self._contents, self._start = contents, start
         self.problem, self.given = contents.problem(form), contents.start(start, form)
         wanted = torch.is_grad_enabled() and implicit.is_wanted(self.problem, self.given)
-        self.options = replace(options, differentiable=wanted)
+        self.options = changed(options, differentiable=True) if wanted else options
 
     def run_with_enough_digits(self) -> Solution:
         """A float32 solve that is short of digits is done again in float64, if that can be."""
@@ -116,8 +118,10 @@ class _Attempt:
         return solution
 
     def _run(self) -> Solution:
-        problem = self.problem
-        given = {space: values.detach().clone() for space, values in self.given.items()}
+        problem, given = self.problem, self.given
+        # The graph may keep its guess for the next solve, so the starts get a copy.
+        if self.options.initialize or self.options.robust or self.options.differentiable:
+            given = {space: values.detach().clone() for space, values in given.items()}
         with torch.no_grad():
             with problem.stopwatch("set-up"):
                 gauged, notes = gauge.fix(problem, given)
@@ -148,7 +152,8 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
             start = starts.find(problem, given, options)
     # A pose graph is better served by whole steps, and one step is to be Gauss-Newton's own.
     is_general = fit.is_estimation(problem) and not all(map(understands, problem.batches))
-    options = replace(options, wary=is_general and options.max_iterations > 1)
+    if is_general and options.max_iterations > 1:
+        options = changed(options, wary=True)
     outcome = descend(problem, start, options)
 
     initial_cost = outcome.history[0]
@@ -175,7 +180,7 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
 def _constraints_met(problem: Problem, outcome: Outcome, options: Options) -> np.ndarray:
     if not problem.is_constrained or outcome.rounding is None:
         return np.full(problem.form.graphs, not problem.is_constrained)
-    broken = broken_rows(outcome.evaluation, outcome.rounding, options.constraint_tolerance)
+    broken = broken_rows(outcome.evaluation, outcome.rounding, options.constraint_tolerance)  # type: ignore[arg-type]
     return ~np.asarray(broken.any(1))
 
 

@@ -1,5 +1,6 @@
 """Turns what users pass into tensors."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,11 @@ def needs_float64(tensor: Tensor) -> bool:
     """Whether numbers that have no noise to be judged by would visibly suffer in float32."""
     exact = tensor.detach()
     return exact.dtype == torch.float64 and bool(((exact - exact.float()).abs() > _COARSE).any())
+
+
+def is_finite(tensor: Tensor) -> bool:
+    # A sum that is finite has finite terms, and is much quicker to test.
+    return math.isfinite(tensor.detach().sum().item()) or bool(tensor.isfinite().all())
 
 
 def require_finite(tensor: Tensor, name: str) -> None:

@@ -5,13 +5,12 @@ the key has the layouts alone. It is taken before every use of a trace, so it ha
 """
 
 import collections
-import contextlib
 import dataclasses
 import enum
 import functools
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,21 +65,17 @@ class Captures(NamedTuple):
     tensors: list[Tensor]
 
 
-_sealed: dict[Callable[..., Any], Captures] = {}
+# The functions that reach only a library's code and frozen values.
+_sealed: dict[Any, Captures] = {}
 
 
-def is_sealed(function: Callable[..., Any]) -> bool:
-    """Whether `captures` has found that all it reaches is a library's code and frozen values."""
+def captures(function: Any) -> Captures | None:
+    """Of a function, or of a tuple of them. None if some state cannot be seen, such as a clock's."""
     try:
-        return function in _sealed
-    except TypeError:
-        return False
-
-
-def captures(function: Callable[..., Any]) -> Captures | None:
-    """None if there is something whose state cannot be seen, such as a clock or a file."""
-    with contextlib.suppress(KeyError, TypeError):
-        return _sealed[function]
+        if known := _sealed.get(function):
+            return known
+    except TypeError:  # It has no hash.
+        pass
     walk = _Walk()
     try:
         walk.add(function)

@@ -17,6 +17,9 @@ from .expressions import Scalar, settled
 
 # A thread is worth waking for about 50 microseconds of work.
 _OPERATIONS_PER_THREAD = 200_000
+# Where a NumPy array keeps the address of its data, as `PyArray_DATA` has it.
+_DATA = object.__basicsize__
+_word_at = ctypes.c_int64.from_address
 
 
 class Strides(NamedTuple):
@@ -93,11 +96,9 @@ class Launch:
 
 
 def address(values: np.ndarray) -> int:
-    """Of a contiguous array. This is several times as quick as `values.ctypes.data`."""
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]
-    except (TypeError, ValueError):  # It is empty or read-only.
-        return values.ctypes.data
+    """Of an array's first entry. This is several times as quick as `values.ctypes.data`."""
+    assert isinstance(values, np.ndarray)
+    return _word_at(id(values) + _DATA).value
 
 
 def components_first(tensor: Tensor) -> Strides:

@@ -1,5 +1,7 @@
 """Priors and relative measurements, on any manifold."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,19 +35,31 @@ def between(first: VariablesLike, second: VariablesLike, measured: Any) -> Facto
     """
     space = space_of(first, "between: first")
     space_of(second, "between: second", space)
+    model = _between_model(space)
+    return Factors(model, [first, second], space.tangent_size, {"measured": (measured, space)})
+
+
+def _kept_for_built_in_spaces(make: Callable[[Space], Model]) -> Callable[[Space], Model]:
+    """A user's manifold may hold large tensors, and is not kept alive."""
+    kept = functools.lru_cache(maxsize=64)(make)
+    return lambda space: make(space) if space.is_opaque else kept(space)
+
+
+@_kept_for_built_in_spaces
+def _between_model(space: Space) -> Model:
     if not space.has_between:
         raise GraphError(f"between has no meaning for {space}, as their manifold defines none")
     # A relative pose has a length, which the world's scale changes. A rotation or a similarity has none.
     motions = Motion.RIGID if space.anchors == Motion.RIGID else Motion.SIMILARITY
-    model = Model(
+    return Model(
         "between",
         (_PoseBetween if isinstance(space, Poses) else Between)(space),
         symmetry=Symmetry(motions, (0, 1)) if space.anchors else ABSOLUTE,
         opaque=space.is_opaque,
     )
-    return Factors(model, [first, second], space.tangent_size, {"measured": (measured, space)})
 
 
+@_kept_for_built_in_spaces
 def prior_model(space: Space) -> Model:
     return Model("prior", Prior(space), opaque=space.is_opaque, affine=isinstance(space, Vectors))
 

@@ -59,7 +59,9 @@ class LieGroup(Space):
     def accept(self, value: Any, what: str) -> "Transform":
         if is_list_of_transforms(value):
             value = self.value_type.stack([self.accept(one, what) for one in value])
-        if not isinstance(value, Transform) or group_of(value) != self:
+        if not isinstance(value, Transform) or (
+            group_of(value) is not self and group_of(value) != self
+        ):
             wanted = f"{self.dim}-D {self.value_type.__name__}"
             raise GraphError(f"{what} must be a {wanted}, not a {_described(value)}")
         return value
@@ -148,7 +150,9 @@ class Transform:
 
     def __getitem__(self: _Self, key: Any) -> _Self:
         key = (*(key if isinstance(key, tuple) else (key,)), slice(None))
-        return self._map(lambda part: part[key])
+        # The parts have one shape and dtype already, so there is nothing to check.
+        kind = self._group().value_type
+        return kind._from_leaves([part[key] for part in self._parts()], None)  # type: ignore[return-value]
 
     def __repr__(self) -> str:
         parts = ", ".join(f"{name}={getattr(self, name)}" for name in self._PARTS)
@@ -187,6 +191,10 @@ def group_of(value: Transform) -> LieGroup:
     return value._group()
 
 
+def parts_of(value: Transform) -> list[Tensor]:
+    return value._parts()
+
+
 def pack(value: Transform) -> Tensor:
     """The stored numbers, with the components first."""
     return value.vector().movedim(-1, 0)
@@ -199,6 +207,8 @@ def is_list_of_transforms(value: Any) -> bool:
 def broadcast_parts(*parts: Tensor) -> list[Tensor]:
     """Tensors of (..., components) with one batch shape and one dtype."""
     batch, dtype = tuple(parts[0].shape[:-1]), parts[0].dtype
+    if all(part.dtype is dtype and part.shape[:-1] == batch for part in parts[1:]):
+        return list(parts)
     for part in parts[1:]:
         batch = batch if part.shape[:-1] == batch else _common_shape(batch, part.shape[:-1])
         dtype = torch.promote_types(dtype, part.dtype)

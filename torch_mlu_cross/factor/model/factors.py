@@ -92,7 +92,7 @@ class Factors:
         arguments = tuple(selection_of(v, f"{model.name}: each variable") for v in variables)
         shapes = [argument.serials.shape for argument in arguments]
         try:
-            shape = np.broadcast_shapes(*shapes)
+            shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
         except ValueError:
             listed = " and ".join(map(str, shapes))
             raise GraphError(f"{model.name}: variables of shapes {listed} do not pair up") from None

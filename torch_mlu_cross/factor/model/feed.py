@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from ..errors import GraphError
-from ..manifolds.groups import Transform, group_of
+from ..manifolds.groups import Transform, group_of, parts_of
 from ..tensors import needs_float64
+from .reuse import bytes_of, is_worth_keeping
+
+# Beyond so many tensors of one layout, it is quicker to stack them than to look at each.
+_FEW = 4
 
 
 class Format(NamedTuple):
@@ -72,7 +76,7 @@ class Layout(NamedTuple):
         leading = axes[: len(full) if datum.rank is None else len(axes) - datum.rank]
         fits = len(leading) == len(full) if datum.rank is None else len(leading) <= len(full)
         pairs = zip(leading[::-1], full[::-1], strict=False)
-        if not fits or any(m not in (1, n) for m, n in pairs):
+        if not fits or (leading and leading != full and any(m not in (1, n) for m, n in pairs)):
             raise GraphError(f"{what} has shape {axes}, which does not fit {full}")
         graphs, rows = (1, 1, *leading, *(() if shape else (1,)))[-2:]
         stored = (type(value), axes, tensor.device)
@@ -91,17 +95,19 @@ class Feed:
         self._layouts: dict[int, Layout] = {}
         self._values: dict[Layout, dict[int, Any]] = {}
         self._constants: dict[Layout, Tensor] = {}
+        self._last: tuple[Any, Tensor] | None = None
 
     def put(self, key: int, value: Tensor | Transform, layout: Layout) -> None:
         """Add the rows of `key`, or replace them."""
         if self._layouts.get(key) != layout:
             self.drop(key)
             self._layouts[key] = layout
-        self._values.setdefault(layout, {})[key] = value
+        self._values.setdefault(layout, {})[key], self._last = value, None
         self._constants.pop(layout, None)
 
     def drop(self, key: int) -> None:
         vars(self).pop("_order", None)
+        self._last = None
         if layout := self._layouts.pop(key, None):
             self._constants.pop(layout, None)
             del self._values[layout][key]
@@ -118,13 +124,34 @@ class Feed:
         wide = (layout for layout in self._values if layout.dtype == torch.float64)
         return any(needs_float64(self._stacked(layout)) for layout in wide)
 
-    def read(self, form: Format) -> Tensor:
-        """A differentiable copy of all rows, (own axes, graphs, rows)."""
-        parts = [spread(self._stacked(layout), layout, form) for layout in self._values]
+    def read(self, form: Format, reuse: bool = False) -> Tensor:
+        """A differentiable copy of all rows, (own axes, graphs, rows).
+
+        With `reuse` it may be the last copy, if nothing has changed, and must not be written to.
+        """
+        stacks, watched = {}, []
+        for layout, values in self._values.items() if reuse else ():
+            if layout.plain:
+                continue
+            if len(values) > _FEW:
+                stacks[layout] = self._stacked(layout)
+                watched.append(stacks[layout])
+            else:
+                for value in values.values():
+                    watched += parts_of(value) if isinstance(value, Transform) else (value,)
+        seen = bytes_of(watched) if reuse else None
+        if self._last and self._last[0] == (seen, form):
+            return self._last[1]
+        parts = [
+            spread(stacks[x] if x in stacks else self._stacked(x), x, form) for x in self._values
+        ]
         joined = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         if self._order is not None:
             joined = joined.index_select(1, torch.from_numpy(self._order).to(form.device))
-        return components_first(joined)
+        rows = components_first(joined)
+        if seen is not None and is_worth_keeping(rows):
+            self._last = (seen, form), rows
+        return rows
 
     def _stacked(self, layout: Layout) -> Tensor:
         if layout in self._constants:
@@ -137,8 +164,11 @@ class Feed:
     @functools.cached_property
     def _order(self) -> np.ndarray | None:
         """What takes the rows from the order of their layouts to that of their keys, if need be."""
+        listed = [key for own in self._values.values() for key in own]
+        if listed == sorted(listed):
+            return None
         keys = np.concatenate([np.repeat(list(own), x.count) for x, own in self._values.items()])
-        return None if (np.diff(keys) >= 0).all() else np.argsort(keys, kind="stable")
+        return np.argsort(keys, kind="stable")
 
 
 def stack(values: list[Any]) -> Tensor:
@@ -153,15 +183,19 @@ def stack(values: list[Any]) -> Tensor:
 
 def spread(stacked: Tensor, layout: Layout, form: Format) -> Tensor:
     """A `stack` in the graph's format, broadcast to (graphs, rows, own axes)."""
-    stacked = stacked.to(form.device, form.dtype if stacked.is_floating_point() else None)
-    each = stacked.reshape(len(stacked), *layout.leading, *layout.own).transpose(0, 1)
+    if stacked.dtype != form.dtype or stacked.device != form.device:
+        stacked = stacked.to(form.device, form.dtype if stacked.is_floating_point() else None)
+    values = stacked.shape[0]
+    if layout.leading == (form.graphs, layout.count) and 1 in (values, form.graphs):
+        return stacked.reshape(form.graphs, values * layout.count, *layout.own)
+    each = stacked.reshape(values, *layout.leading, *layout.own).transpose(0, 1)
     return each.expand(form.graphs, -1, layout.count, *layout.own).flatten(1, 2)
 
 
 def components_first(rows: Tensor) -> Tensor:
     """(graphs, rows, own axes) as (own axes, graphs, rows)."""
     # Always a copy, so that nothing changes under a result when its inputs do.
-    return rows.movedim((0, 1), (-2, -1)).clone(memory_format=torch.contiguous_format)
+    return rows.permute(*range(2, rows.dim()), 0, 1).clone(memory_format=torch.contiguous_format)
 
 
 def take(values: Tensor, index: np.ndarray) -> Tensor:

@@ -54,6 +54,8 @@ class Labels:
 
     def present(self) -> np.ndarray:
         """The serials of those that are there, rising."""
+        if not (self._left or self._older):
+            return np.arange(self._first, self.count)
         older = np.array([one for one in self._older if one not in self._left], np.int64)
         gone = [one - self._first for one in self._left if one >= self._first]
         return np.concatenate([older, np.delete(np.arange(self._first, self.count), gone)])

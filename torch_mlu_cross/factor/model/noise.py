@@ -1,7 +1,9 @@
 """Noise, given in one of three forms, and the whitening that follows from it."""
 
+import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +19,8 @@ _REQUIREMENTS = {
 }
 # A singular matrix that was printed with six digits is indefinite by about this much.
 _SLACK = 1e-5
+# Up to so many numbers, Python looks at them sooner than torch does.
+_FEW = 32
 
 
 class Noise(NamedTuple):
@@ -41,12 +45,21 @@ class Noise(NamedTuple):
 
     def is_plainly_valid(self) -> bool:
         """A quick test that nearly all valid noise passes. `whitener` judges the rest."""
-        value = self.value.detach().cpu()
         if self.form == "sigmas":
-            return bool(((value > 0) & (value < torch.inf)).all())
+            return are_sigmas(self.value)
+        value = self.value.detach().cpu()
         root, failed = torch.linalg.cholesky_ex(value.double())
         pivots = root.diagonal(0, -2, -1).square() / value.diagonal(0, -2, -1)
         return not failed.any() and bool((pivots > _SLACK).all()) and torch.equal(value, value.mT)
+
+
+def are_sigmas(value: Tensor) -> bool:
+    """Whether all entries are positive and finite."""
+    # Both extremes are NaN if any entry is.
+    entries = (
+        value.flatten().tolist() if value.numel() <= _FEW else map(float, value.detach().aminmax())
+    )
+    return all(0 < entry < math.inf for entry in entries)
 
 
 def choose(size: int, **forms: Any) -> Noise | None:
@@ -56,7 +69,10 @@ def choose(size: int, **forms: Any) -> Noise | None:
         raise GraphError(f"give the noise in one form, not as {' and '.join(given)}")
     if not given:
         return None
-    form, value = given[0], as_float_tensor(forms[given[0]], given[0])
+    form, number = given[0], forms[given[0]]
+    if form == "sigmas" and type(number) is float:
+        return Noise(form, torch.from_numpy(np.array([number])), plain=True)
+    value = as_float_tensor(number, form)
     if form == "sigmas":
         value = value[None] if value.dim() == 0 else value
         if value.shape[-1] not in (1, size):
@@ -76,7 +92,7 @@ def whitener(form: str, value: Tensor, epsilon: float = 0.0) -> tuple[Tensor, Te
     that of the dtype in which the noise was given, if that was coarser.
     """
     if form == "sigmas":
-        return 1 / value, ~((value > 0) & value.isfinite()).all(0)
+        return value.reciprocal(), ~((value > 0) & value.isfinite()).all(0)
     root, invalid = _upper_root(value, epsilon)
     if form == "information":
         return root, invalid

@@ -5,7 +5,7 @@ changes. Its *slot* is its place among those that are there now, and so in the s
 """
 
 import functools
-import uuid
+import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,8 +15,10 @@ from torch import Tensor
 
 from ..errors import GraphError
 from ..manifolds.protocol import Space
+from ..tensors import is_finite
 from .feed import Datum, Feed, Format, Layout, take
 from .labels import Labels
+from .reuse import Last
 
 # The values of every variable: for each space (size, graphs, slots).
 State = dict[Space, Tensor]
@@ -32,21 +34,25 @@ class Table:
         # The serials that each of the feed's keys is for. A later guess outdates an earlier one.
         self._guessed: dict[int, np.ndarray] = {}
         self._guesses_in_use = 0
+        # Whether the feed has just the guesses with which the variables came.
+        self._is_as_added = True
         # A copy's new serials mean other variables than the original's, so each copy starts a
         # branch here: its first serial, and a token.
-        self._lineage = [(0, uuid.uuid4())]
+        self._lineage = [(0, os.urandom(16))]
+        self._last_guess: Last[Tensor] = Last()
 
     def append(self, ids: list[int], name: str, guess: Datum, layout: Layout) -> np.ndarray:
         """Add variables, and return their serials."""
         serials = np.arange(self.labels.count, self.labels.count + len(ids))
         self.labels.append(name, ids)
-        self._forget("roster")
-        self.set_guess(serials, guess, layout)
+        self._forget("roster", "fixed")
+        self._put_guess(serials, guess, layout)
         return serials
 
     def remove(self, serials: np.ndarray, marginalised: bool = False) -> None:
         self.labels.leave(serials.tolist(), marginalised)
         self.free(serials)
+        self._is_as_added = False
         self._forget("roster", "_guess_rows")
         # A window may never be solved as a whole, which is when unused guesses otherwise go.
         if marginalised and len(self._guessed) > self._guesses_in_use * 2 + 64:
@@ -54,6 +60,10 @@ class Table:
             self._guesses_in_use = len(self._guessed)
 
     def set_guess(self, serials: np.ndarray, guess: Datum, layout: Layout) -> None:
+        self._is_as_added = False
+        self._put_guess(serials, guess, layout)
+
+    def _put_guess(self, serials: np.ndarray, guess: Datum, layout: Layout) -> None:
         if len(serials):
             self._guesses.put(self._next_key, guess.value, layout)
             self._guessed[self._next_key] = serials
@@ -63,10 +73,12 @@ class Table:
     def fix(self, serials: np.ndarray, entries: list[int] | None) -> None:
         for entry in [None] if entries is None else entries:
             self._fixed.setdefault(entry, set()).update(serials.tolist())
+        self._forget("fixed")
 
     def free(self, serials: np.ndarray) -> None:
         for fixed in self._fixed.values():
             fixed.difference_update(serials.tolist())
+        self._forget("fixed")
 
     def fixed_entries_of(self, serial: int) -> list[int | None]:
         """None stands for all."""
@@ -80,14 +92,24 @@ class Table:
             mask[slice(None) if entry is None else entry, slots] = True
         return mask
 
-    def guess(self, form: Format) -> Tensor:
-        """(size, graphs, slots)."""
+    @functools.cached_property
+    def fixed(self) -> np.ndarray | None:
+        """`fixed_entries`, as the same object while they stay the same, or None if there are none."""
+        return self.fixed_entries() if any(self._fixed.values()) else None
+
+    def guess(self, form: Format, reuse: bool = False) -> Tensor:
+        """(size, graphs, slots). `reuse` is as for a `Feed`."""
         if not len(self.roster):
             shape = (self.space.size, form.graphs, 0)
             return torch.zeros(shape, dtype=form.dtype, device=form.device)
-        rows, guess = self._guess_rows, self._guesses.read(form)
-        guess = self.space.normalized(guess if rows is None else take(guess, rows))
-        if not guess.sum().isfinite() and not guess.isfinite().all():
+        rows, given = self._guess_rows, self._guesses.read(form, reuse)
+        if reuse:
+            return self._last_guess.of((rows, given), lambda: self._checked(given, rows))
+        return self._checked(given, rows)
+
+    def _checked(self, given: Tensor, rows: np.ndarray | None) -> Tensor:
+        guess = self.space.normalized(given if rows is None else take(given, rows))
+        if not is_finite(guess):
             slot = int((~guess.isfinite()).flatten(0, 1).any(0).nonzero()[0])
             raise GraphError(f"the guess for {self.roster.label(slot)} is not finite")
         return guess
@@ -102,6 +124,8 @@ class Table:
     def shared_with(self, other: "Table") -> int:
         """How many of the first serials mean the same variables in both: some, if one is a copy."""
         shared = min(self.labels.count, other.labels.count)
+        if other is self:
+            return shared
         end = [(shared, None)]
         for own, others in zip(self._lineage + end, other._lineage + end, strict=False):
             if own != others:
@@ -110,11 +134,13 @@ class Table:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._lineage = [*self._lineage, (self.labels.count, uuid.uuid4())]
+        self._lineage = [*self._lineage, (self.labels.count, os.urandom(16))]
 
     @functools.cached_property
     def _guess_rows(self) -> np.ndarray | None:
         """For each slot its row of the feed, or None if they are the same. Drops unused guesses."""
+        if self._is_as_added:
+            return None
         keys = np.repeat(list(self._guessed), [len(own) for own in self._guessed.values()])
         serials = np.concatenate(list(self._guessed.values()))
         order = np.argsort(serials, kind="stable")

@@ -111,7 +111,7 @@ def space_of(variables: VariablesLike, what: str, wanted: Any = None) -> Any:
     if isinstance(wanted, type):
         if not isinstance(space, wanted):
             raise GraphError(f"{what} must be {wanted.__name__.lower()}, not {space}")
-    elif wanted is not None and wanted != space:
+    elif wanted is not None and wanted is not space and wanted != space:
         raise GraphError(f"{what} must be {wanted}, not {space}")
     return space
 

@@ -1,23 +1,27 @@
 """Like factors as one batch of tensors, and their evaluation in torch."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..compiler.captures import captures
 from ..manifolds.protocol import Space
 from ..model import losses, noise
 from ..model.feed import take
 from ..model.losses import CustomLoss, Loss
 from ..model.model import Model, Symmetry
+from ..model.reuse import bytes_of
 from ..model.table import State
 
+_T = TypeVar("_T")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class FactorBatch:
     """Factors with one model, noise form and loss. Tensors end in the axes (graphs, factors).
 
@@ -28,6 +32,7 @@ class FactorBatch:
         symmetry: the model's or, where that has none, what a trial has found.
         weights: multiply each factor's cost. The robust mode sets them.
         bounds: the lower and the upper ones of inequalities, each (size, graphs, factors).
+        read_as: its model and loss when it was read, and their `outside_state` then.
     """
 
     model: Model
@@ -43,6 +48,7 @@ class FactorBatch:
     symmetry: Symmetry | None
     weights: Tensor | None = None
     bounds: tuple[Tensor, ...] = ()
+    read_as: tuple[Model | None, Loss | None, object] = None, None, None
 
     def __len__(self) -> int:
         return self.slots.shape[1]
@@ -57,13 +63,32 @@ class FactorBatch:
         """Whether it reads things that it has no copy of, which may change or need a gradient."""
         return self.model.opaque or isinstance(self.loss, CustomLoss)
 
-    @functools.cached_property
-    def memo(self) -> dict[str, Any]:
-        """What others have worked out from it. A copy or a pickle has none of that."""
-        return {}
+    @property
+    def outside(self) -> object:
+        """Equal only for batches whose functions act alike. None if that is not known."""
+        model, loss, state = self.read_as
+        return state if model is self.model and loss is self.loss else None
+
+    def is_as_read(self) -> bool:
+        """Whether its functions are sure to act now as they did when it was read."""
+        known = self.outside
+        return known is not None and known == outside_state(self.model, self.spaces, self.loss)
+
+    def derived(self, name: str, inputs: Any, make: Callable[[], _T]) -> _T:
+        """What `make` works out from it and the `inputs`, kept if its functions are as they were.
+
+        A graph gives the same batch again only while its data and its `outside` are unchanged.
+        """
+        kept = vars(self).setdefault("_derived", {})
+        if name in kept and kept[name][0] == inputs:
+            return kept[name][1]
+        made = make()
+        if self.is_as_read():
+            kept[name] = inputs, made
+        return made
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "memo"}
+        return {**vars(self), "_derived": {}, "read_as": (None, None, None)}
 
     @functools.cached_property
     def muted(self) -> Tensor | None:
@@ -167,3 +192,13 @@ class FactorBatch:
 
     def _silenced(self, rows: Tensor) -> Tensor:
         return rows if self.muted is None else rows.masked_fill(self.muted, 0.0)
+
+
+def outside_state(model: Model, spaces: tuple[Space, ...], loss: Loss | None) -> object:
+    """Equal only while all that these functions reach is unchanged. None if that cannot be told."""
+    reached = captures((model.residual, spaces, loss))
+    if reached is None or (contents := bytes_of(reached.tensors)) is None:
+        return None
+    # Compiled code points into the tensors.
+    places = tuple([x.data_ptr() for x in reached.tensors])
+    return reached.key, contents, places, torch.get_default_dtype()

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ...backends import choice
-from ..compiler.captures import is_sealed
 from ..compiler.expressions import NotCompilable
 from ..compiler.kernel import SHARED, Kernel, Launch, Strides, address, components_first
 from ..compiler.programs import program_of
@@ -18,10 +17,12 @@ from ..model.table import State
 from . import repeated_terms, terms
 from .batch import FactorBatch
 
+_CPU = torch.device("cpu")
+
 
 def refusal(device: torch.device) -> str | None:
     """Why nothing is compiled at this moment, if that is so."""
-    if device.type != "cpu":
+    if device != _CPU and device.type != "cpu":
         return f"the graph is on {device}"
     if choice.chosen():
         return f"the back end {choice.chosen()!r} was chosen by name"
@@ -42,7 +43,6 @@ class CompiledBatch:
     Attributes:
         constants: the data, the whitener and the tables, as differentiable as they came.
         addresses: of a kernel's arrays between the points and its own.
-        is_sealed: nothing that its functions reach can change, so it serves any solve.
 
     Raises:
         NotCompilable: here, or from a method whose kernel would be too large.
@@ -69,7 +69,6 @@ class CompiledBatch:
         function = terms.Terms(residual, spaces, whitened, batch.loss)
         layout = dtype, *[(x.shape[:-2], x.dtype) for x in data]
         self._program, tables = program_of(function, layout, examples)
-        self.is_sealed = is_sealed(function)
         dtypes = (dtype,) * (2 * len(spaces)) + tuple([x.dtype for x in data])
         weights, muted = [x.to(dtype) for x in _present(batch.weights)], _present(batch.muted)
         self._sort = terms.Sort(
@@ -77,19 +76,19 @@ class CompiledBatch:
         )
         self.constants = [x.contiguous() for x in (*data, *tables)]
         self._weights = [torch.atleast_2d(x).contiguous() for x in weights + muted]
-        self._slots = np.ascontiguousarray(batch.slots, np.int64)
+        self.slots = np.ascontiguousarray(batch.slots, np.int64)
         self._strides = [
             *[SHARED] * len(spaces),
             *map(components_first, data),
             *[SHARED] * len(tables),
             *map(components_first, self._weights),
         ]
-        self.addresses = [0] * len(spaces) + [x.data_ptr() for x in self.constants + self._weights]
+        self.addresses = [0] * len(spaces) + [x.data_ptr() for x in self.arrays]
 
     @property
-    def kept(self) -> Any:
-        """What a launch points into."""
-        return self.constants, self._weights, self._slots
+    def arrays(self) -> list[Tensor]:
+        """What a launch points into after the steps. It points into the `slots` too."""
+        return self.constants + self._weights
 
     def kernel(self, make: Callable[..., Kernel], *options: Any) -> Kernel:
         """`make` is one of `terms`."""
@@ -100,7 +99,7 @@ class CompiledBatch:
 
     def launch(self, kernel: Kernel, counts: Sequence[int], *strides: Strides) -> Launch:
         """For arguments that have `counts` slots, and with the `strides` of its own arrays."""
-        first, step = address(self._slots), self._slots.strides[0]
+        first, step = address(self.slots), self.slots.strides[0]
         points = [Strides(n, 1, self._graphs * n, first + k * step) for k, n in enumerate(counts)]
         return Launch(kernel, self._graphs, len(self.batch), [*points, *self._strides, *strides])
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import backends
+from ..copies import changed
 from ..errors import GraphError
 from ..manifolds.groups import Transform
 from ..manifolds.protocol import Space
@@ -16,10 +17,12 @@ from ..model import losses, noise
 from ..model.bounds import Bounds
 from ..model.factors import Measurement
 from ..model.feed import Datum, Format, Layout, components_first, spread, stack, take
+from ..model.reuse import Last
 from ..model.table import Roster, Selection, State, Table
 from ..model.values import Snapshot
 from ..model.variables import Ids
 from ..tensors import needs_float64
+from .batch import FactorBatch
 from .precision import Precision
 from .prepared import Entry, inputs_of
 from .store import AddedFactors, FactorStore
@@ -41,6 +44,8 @@ class Contents:
         self.source: Any = None
         self._ids: dict[str, Ids] = {}
         self._structure: Structure | None = None
+        self._fixed: list[bytes] = []
+        self._last: Last[tuple[Structure, np.ndarray]] = Last()
 
     @property
     def rosters(self) -> dict[Space, Roster]:
@@ -57,7 +62,9 @@ class Contents:
             guess = Datum.of(space.accept(given, what), 1, given)
             shape = tuple(guess.tensor.shape[:-1][-1:])
         layout = Layout.of(guess, shape, self.precision.format(), what)
-        ids = self._ids.setdefault(name, Ids(name)).claim(ids, layout.count)
+        if name not in self._ids:
+            self._ids[name] = Ids(name)
+        ids = self._ids[name].claim(ids, layout.count)
         self.precision.observe([guess])
         if space not in self.tables:
             self.tables[space] = Table(space)
@@ -104,17 +111,19 @@ class Contents:
         trusted = np.array(trusted.tolist() if isinstance(trusted, Tensor) else trusted)
         if trusted.dtype != bool or trusted.shape not in ((), measurement.shape):
             raise GraphError(f"trusted must be a bool or {measurement.shape} of them")
+        flags = np.empty((2, measurement.count), bool)
+        flags[0], flags[1] = trusted, True
         self.precision.observe(measurement.data.values())
         size = measurement.size or _residual_size(measurement, self.precision.format())
         chosen = None if hard else noise.choose(size, **noise_forms) or measurement.noise
         limits = Bounds.of(size, measurement.model.name, *bounds) if bounds else None
         return Entry(
-            replace(measurement, arguments=arguments, size=size, noise=chosen, bounds=limits),
+            changed(measurement, arguments=arguments, size=size, noise=chosen, bounds=limits),
             size,
             losses.accept(loss, self.precision.format()),
             hard,
-            np.broadcast_to(trusted, measurement.count),
-            np.ones(measurement.count, bool),
+            flags[0],
+            flags[1],
         )
 
     def own(self, selection: Selection) -> Selection:
@@ -124,15 +133,15 @@ class Contents:
         if table is None or (is_copy and (serials >= table.shared_with(selection.table)).any()):
             raise GraphError("these variables belong to another graph")
         table.labels.require_present(serials)
-        return Selection(table, serials)
+        return Selection(table, serials) if is_copy else selection
 
     def result_format(self, values: Snapshot | None) -> Format:
         """The user's own, in float64 if `values` are a result that needed it."""
         form = self.precision.format()
-        is_wide = values and any(x.dtype == torch.float64 for x in values.state.values())
-        return (
-            form._replace(dtype=torch.float64) if is_wide and not self.precision.is_chosen else form
-        )
+        if values is None or form.dtype == torch.float64 or self.precision.is_chosen:
+            return form
+        is_wide = any(x.dtype == torch.float64 for x in values.state.values())
+        return form._replace(dtype=torch.float64) if is_wide else form
 
     def working_format(self, values: Snapshot | None) -> Format:
         """That in which to linearise.
@@ -141,9 +150,9 @@ class Contents:
         tell, so it gets float64 only for data that needs it, and only if it accepts that.
         """
         form = self.result_format(values)
-        wide = form._replace(dtype=torch.float64)
-        if form == wide or self.precision.is_chosen or backends.chosen():
+        if form.dtype == torch.float64 or self.precision.is_chosen or backends.chosen():
             return form
+        wide = form._replace(dtype=torch.float64)
         if form.device.type == "cpu" and not self.store.is_opaque:
             return wide
         return wide if self.store.needs_float64 and self._accepts(wide) else form
@@ -157,7 +166,7 @@ class Contents:
                 state = {space: x.to(form.device) for space, x in exact.items()}
         return Snapshot(self.rosters, state, form.batched)
 
-    def state(self, values: Snapshot | None, form: Format) -> State:
+    def state(self, values: Snapshot | None, form: Format, reuse: bool = False) -> State:
         """The guess, with `values` in its place for the variables that they have."""
         state = {}
         for space, roster in values.rosters.items() if values else ():
@@ -166,7 +175,7 @@ class Contents:
                 raise GraphError("these values belong to another graph")
         for space, table in self.tables.items():
             if values is None or space not in values.rosters:
-                state[space] = table.guess(form)
+                state[space] = table.guess(form, reuse)
                 continue
             roster, given = values.rosters[space], values.state[space].to(form.device, form.dtype)
             if roster is not table.roster:
@@ -179,40 +188,51 @@ class Contents:
 
     def start(self, values: Snapshot | None, form: Format) -> State:
         """Where a solve starts. What is fixed is at its guess, and `values` pass on no gradient."""
-        state = self.state(values, form)
+        state = self.state(values, form, reuse=True)
         if values is not None:
             for space, table in self.tables.items():
                 state[space] = state[space].detach()
-                if (fixed := table.fixed_entries()).any():
-                    mask = torch.from_numpy(fixed[:, None]).to(form.device)
-                    state[space] = torch.where(mask, table.guess(form), state[space])
+                if table.fixed is not None:
+                    mask = torch.from_numpy(table.fixed[:, None]).to(form.device)
+                    state[space] = torch.where(mask, table.guess(form, reuse=True), state[space])
         return state
 
     def problem(self, form: Format) -> "Problem":
         """The factors with their data as it is now. The structure is kept while it still fits."""
-        # These load SciPy and Numba, which importing the package must not.
+        # It loads SciPy and Numba, which importing the package must not.
         from .problem import Problem, Stopwatch
-        from .structure import Columns, Structure
 
         rosters, stopwatch = self.rosters, Stopwatch()
         if not any(map(len, rosters.values())):
             raise GraphError("this graph has no variables")
         with stopwatch("set-up"):
-            batches, structure = self.store.read(form, rosters), self._structure
-            if structure and not structure.fits(rosters, batches):
-                structure = None
-            columns = structure.columns if structure else Columns(rosters, batches)
-            fixed, held = np.zeros(len(columns), bool), np.zeros(columns.starts[-1], bool)
-            for space, table in self.tables.items():
-                if (entries := table.fixed_entries()).any():
-                    fixed[columns.of_space[space]] = whole = entries.all(0)
-                    held[columns.scalars(space)] = entries[: space.tangent_size] & ~whole
-            if not structure or not np.array_equal(structure.fixed, fixed):
-                structure = self._structure = Structure(columns, batches, fixed)
-        return Problem(form, batches, structure, np.tile(held, (form.graphs, 1)), stopwatch)
+            batches = self.store.read(form, rosters, reuse=True)
+            sources: list[Any] = [*rosters.values(), *[x.fixed for x in self.tables.values()]]
+            for batch in batches:
+                sources += batch.model, batch.slots
+            structure, held = self._last.of(sources, lambda: self._laid_out(batches, form.graphs))
+        return Problem(form, batches, structure, held, stopwatch)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_structure": None}
+
+    def _laid_out(self, batches: list[FactorBatch], graphs: int) -> tuple["Structure", np.ndarray]:
+        """With the scalar columns that are fixed in variables that are otherwise free."""
+        from .recent import structure_of
+
+        masks = {space: table.fixed for space, table in self.tables.items()}
+        wholes = [b"" if mask is None else mask.all(0).tobytes() for mask in masks.values()]
+        fixed, structure = [whole * any(whole) for whole in wholes], self._structure
+        if structure is None or fixed != self._fixed or not structure.fits(self.rosters, batches):
+            structure = self._structure = structure_of(self.rosters, batches, fixed)
+            self._fixed = fixed
+        held = np.zeros((graphs, structure.columns.starts[-1]), bool)
+        for space, mask in masks.items():
+            if mask is not None:
+                held[:, structure.columns.scalars(space)] = mask[: space.tangent_size] & ~mask.all(
+                    0
+                )
+        return structure, held
 
     def _accepts(self, form: Format) -> bool:
         try:

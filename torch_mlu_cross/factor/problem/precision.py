@@ -19,6 +19,7 @@ class Precision:
         self._batch, self._dtype = batch, dtype
         self._seen: set[torch.dtype] = set()
         self._device = torch.device("cpu")
+        self._format: Format | None = None
 
     @property
     def is_chosen(self) -> bool:
@@ -28,13 +29,16 @@ class Precision:
     def observe(self, data: Iterable[Datum]) -> None:
         for datum in data:
             tensor = datum.tensor
-            if not datum.plain and tensor.is_floating_point():
+            is_news = tensor.dtype not in self._seen or not tensor.is_cpu
+            if is_news and not datum.plain and tensor.is_floating_point():
                 self._seen.add(tensor.dtype)
-                if not tensor.is_cpu:
-                    self._device = tensor.device
+                self._device = self._device if tensor.is_cpu else tensor.device
+                self._format = None
 
     def format(self) -> Format:
         """That of the user's tensors, and so of results that lose nothing by it."""
-        single = bool(self._seen) and torch.float64 not in self._seen
-        dtype = self._dtype or (torch.float32 if single else torch.float64)
-        return Format(self._batch or 1, self._batch is not None, dtype, self._device)
+        if self._format is None:
+            single = bool(self._seen) and torch.float64 not in self._seen
+            dtype = self._dtype or (torch.float32 if single else torch.float64)
+            self._format = Format(self._batch or 1, self._batch is not None, dtype, self._device)
+        return self._format

@@ -2,12 +2,13 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..copies import changed
 from ..errors import GraphError
 from ..manifolds.protocol import Space
 from ..model import noise
@@ -15,8 +16,11 @@ from ..model.closures import Captured
 from ..model.factors import Measurement
 from ..model.feed import Datum, Feed, Format, Layout, components_first, spread
 from ..model.losses import CustomLoss, Loss
+from ..model.noise import Noise
+from ..model.reuse import Last
 from ..model.table import Roster, Selection
-from .batch import FactorBatch
+from ..tensors import is_finite
+from .batch import FactorBatch, outside_state
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ def require_valid_noise(entry: Entry, layout: Layout, form: Format) -> None:
     measurement, given = entry.measurement, entry.measurement.noise
     if given is None or given.is_plainly_valid():
         return
+    form = form._replace(dtype=torch.float64, device=torch.device("cpu"))
     rows = components_first(spread(given.value.detach()[None], layout, form))
     invalid = noise.whitener(given.form, rows, torch.finfo(given.value.dtype).eps)[1]
     for position in np.flatnonzero(invalid.any(0).cpu().numpy() & entry.kept):
@@ -104,6 +109,10 @@ class PreparedBatch:
         self._joined: _Rows | None = None
         self._unjoined: list[int] = []
         self._complaints: dict[int, str] = {}
+        self._last_slots: Last[np.ndarray] = Last()
+        self._last_whitener: Last[Tensor] = Last()
+        self._last: Last[FactorBatch] = Last()
+        self._outside: Hashable = None
 
     def put(self, number: int, entry: Entry, inputs: list[tuple[Datum, Layout]]) -> None:
         """Add an entry, or replace it."""
@@ -132,29 +141,39 @@ class PreparedBatch:
         own = [argument.table is selection.table for argument in arguments]
         return rows.origin[:, np.isin(rows.serials[own], selection.serials).any(0) & rows.kept]
 
-    def read(self, form: Format, rosters: Mapping[Space, Roster]) -> FactorBatch:
-        """The factors with their data as it is now, which is checked."""
+    def read(self, form: Format, rosters: Mapping[Space, Roster], reuse: bool) -> FactorBatch:
+        """The factors with their data as it is now, which is checked.
+
+        With `reuse` it is the last batch, if nothing has changed.
+        """
         for complaint in self._complaints.values():
             raise GraphError(complaint)
         first, rows = self.first, self._rows()
-        measurement = first.measurement
-        spaces = tuple(argument.table.space for argument in measurement.arguments)
-        slots = [rosters[s].slots_of(own) for s, own in zip(spaces, rows.serials, strict=True)]
-        batch = FactorBatch(
-            measurement.model,
-            first.size,
-            spaces,
-            np.stack(slots),
-            rows.origin,
-            tuple(feed.read(form) for feed in self._feeds),
-            None,
-            first.loss,
-            first.hard,
-            rows.trusted,
-            measurement.model.symmetry,
+        spaces = tuple([argument.table.space for argument in first.measurement.arguments])
+        own = [rosters[space] for space in spaces]
+        slots = self._last_slots.of(
+            (rows, *own),
+            lambda: np.array([r.slots_of(x) for r, x in zip(own, rows.serials, strict=True)]),
         )
-        batch = batch if rows.kept.all() else batch.select(rows.kept)
-        return _with_whitener(batch, measurement, rosters, self._feeds)
+        data = tuple([feed.read(form, reuse) for feed in self._feeds])
+
+        def make() -> FactorBatch:
+            model = first.measurement.model
+            fields = spaces, slots, rows.origin, data, None, first.loss, first.hard, rows.trusted
+            is_whole = np.count_nonzero(rows.kept) == len(rows.kept)
+            read_as = model, first.loss, outside
+            batch = FactorBatch(model, first.size, *fields, model.symmetry, read_as=read_as)
+            return self._checked(batch if is_whole else batch.select(rows.kept), rosters)
+
+        outside = outside_state(first.measurement.model, spaces, first.loss) if reuse else None
+        if outside is None:
+            return make()
+        if outside != self._outside:
+            self._outside, self._last = outside, Last()
+        return self._last.of((slots, *data), make)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_outside": None}
 
     @property
     def first(self) -> Entry:
@@ -174,6 +193,39 @@ class PreparedBatch:
             self._joined, self._unjoined = new, []
         return self._joined
 
+    def _checked(self, batch: FactorBatch, rosters: Mapping[Space, Roster]) -> FactorBatch:
+        """For a batch whose last datum is still its noise, or a bound. Refuses what is not valid."""
+
+        def refuse(bad: Tensor, what: str, requirement: str) -> None:
+            if bad.any():
+                at = int(bad.flatten(0, -2).any(0).nonzero()[0])
+                raise GraphError(f"{describe(batch, at, rosters)}: {what} must be {requirement}")
+
+        def whitener_of(given: Noise, value: Tensor) -> Tensor:
+            if given.form == "sigmas" and noise.are_sigmas(value):
+                return value.reciprocal()
+            found, invalid = noise.whitener(given.form, value, self._feeds[-1].epsilon)
+            refuse(invalid, given.form, given.requirement)
+            return found
+
+        measurement, data, whitener = self.first.measurement, list(batch.data), None
+        bounds: tuple[Tensor, ...] = ()
+        if given := measurement.noise:
+            value = data.pop()
+            whitener = self._last_whitener.of([value], lambda: whitener_of(given, value))
+        if measurement.bounds:
+            *data, lower, upper = data
+            refuse(~(upper - lower >= 0), "lower", "at most upper, with a number between them")
+            bounds = lower, upper
+        batch = changed(batch, data=tuple(data), whitener=whitener, bounds=bounds)
+        for k, (name, expected) in enumerate(measurement.expected.items()):
+            if expected is not None and not is_finite(data[k]):
+                if batch.muted is not None:
+                    data[k] = data[k].masked_fill(batch.muted & ~data[k].isfinite(), 0.0)
+                refuse(~data[k].isfinite(), name, "finite")
+                batch = replace(batch, data=tuple(data))
+        return batch
+
     def _compare_captured(self, number: int, entry: Entry) -> None:
         pairs = zip(entry.captured(), self.first.captured(), strict=True)
         for (owner, now), (_, before) in pairs:
@@ -185,48 +237,16 @@ class PreparedBatch:
 
 
 def _rows_of(entries: Mapping[int, Entry]) -> _Rows:
-    counts = [len(entry.kept) for entry in entries.values()]
-    ends = np.cumsum(counts)
-    serials = np.empty((len(next(iter(entries.values())).measurement.arguments), ends[-1]), int)
-    for entry, count, end in zip(entries.values(), counts, ends.tolist(), strict=True):
-        for row, argument in zip(serials, entry.measurement.arguments, strict=True):
-            row[end - count : end] = argument.serials
-    places = np.arange(ends[-1]) - np.repeat(ends - counts, counts)
-    return _Rows(
-        serials,
-        np.stack([np.repeat(list(entries), counts), places]),
-        np.concatenate([entry.trusted for entry in entries.values()]),
-        np.concatenate([entry.kept for entry in entries.values()]),
-    )
-
-
-def _with_whitener(
-    batch: FactorBatch, measurement: Measurement, rosters: Mapping[Space, Roster], feeds: list[Feed]
-) -> FactorBatch:
-    """For a batch whose last datum is still its noise, or a bound. Refuses what is not valid."""
-
-    def refuse(bad: Tensor, what: str, requirement: str) -> None:
-        if bad.any():
-            at = int(bad.flatten(0, -2).any(0).nonzero()[0])
-            raise GraphError(f"{describe(batch, at, rosters)}: {what} must be {requirement}")
-
-    data, whitener = list(batch.data), None
-    if measurement.noise:
-        form = measurement.noise.form
-        whitener, invalid = noise.whitener(form, data.pop(), feeds[-1].epsilon)
-        refuse(invalid, form, measurement.noise.requirement)
-    if measurement.bounds:
-        *data, lower, upper = data
-        refuse(~(upper - lower >= 0), "lower", "at most upper, with a number between them")
-        batch = replace(batch, bounds=(lower, upper))
-    batch = replace(batch, whitener=whitener)
-    for k, (name, expected) in enumerate(measurement.expected.items()):
-        # A sum is finite if its terms are, and is much quicker to test.
-        if expected is not None and not data[k].sum().isfinite():
-            if batch.muted is not None:
-                data[k] = data[k].masked_fill(batch.muted & ~data[k].isfinite(), 0.0)
-            refuse(~data[k].isfinite(), name, "finite")
-    return replace(batch, data=tuple(data))
+    total, end = sum(len(entry.kept) for entry in entries.values()), 0
+    arguments = len(next(iter(entries.values())).measurement.arguments)
+    numbers, flags = np.empty((arguments + 2, total), np.int64), np.empty((2, total), bool)
+    for number, entry in entries.items():
+        own = slice(end, end := end + len(entry.kept))
+        for row, argument in enumerate(entry.measurement.arguments):
+            numbers[row, own] = argument.serials
+        numbers[-2, own], numbers[-1, own] = number, np.arange(len(entry.kept))
+        flags[0, own], flags[1, own] = entry.trusted, entry.kept
+    return _Rows(numbers[:-2], numbers[-2:], flags[0], flags[1])
 
 
 def describe(batch: FactorBatch, factor: int, rosters: Mapping[Space, Roster]) -> str:

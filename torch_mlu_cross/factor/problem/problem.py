@@ -81,19 +81,17 @@ class Problem:
     structure: Structure
     held: np.ndarray
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    is_constrained: bool = field(init=False)
+    is_opaque: bool = field(init=False)
+    # Whether a loss or weights scale the rows, which then differ from one evaluation to the next.
+    is_weighted: bool = field(init=False)
 
-    @property
-    def is_constrained(self) -> bool:
-        return any(batch.hard for batch in self.batches)
-
-    @property
-    def is_opaque(self) -> bool:
-        return any(batch.is_opaque for batch in self.batches)
-
-    @property
-    def is_weighted(self) -> bool:
-        """Whether a loss or weights scale the rows, which then differ from one evaluation to the next."""
-        return any(batch.loss or batch.weights is not None for batch in self.batches)
+    def __post_init__(self) -> None:
+        hard = opaque = weighted = False
+        for batch in self.batches:
+            hard, opaque = hard or batch.hard, opaque or batch.is_opaque
+            weighted = weighted or bool(batch.loss) or batch.weights is not None
+        vars(self).update(is_constrained=hard, is_opaque=opaque, is_weighted=weighted)
 
     @property
     def parts(self) -> Parts:
@@ -112,25 +110,33 @@ class Problem:
     @functools.cached_property
     def still(self) -> np.ndarray:
         """The scalar columns, for each graph, that are held or fixed."""
-        return self.held | np.repeat(self.structure.fixed, self.structure.columns.widths)
+        return self.held | self.structure.fixed_scalars
 
-    @functools.cached_property
+    @property
     def points(self) -> np.ndarray:
         """The block columns of a scene's free points: positions of which frames see the direction.
 
         A factor that is blind to scale can see no more. Such points are many, and some have hardly
         any depth.
         """
-        points = np.zeros(len(self.structure.columns), bool)
-        for batch, own in self.with_columns():
-            motions, moving, _ = batch.symmetry or ABSOLUTE
-            if Motion.SCALE in motions and any(batch.spaces[k].anchors for k in moving):
-                points[own[:, [k for k in moving if batch.spaces[k].is_position]]] = True
-        return points & ~self.structure.fixed
+        return self._points[0]
+
+    @property
+    def has_points(self) -> bool:
+        return self._points[1]
 
     @functools.cached_property
-    def has_points(self) -> bool:
-        return bool(self.points.any())
+    def _points(self) -> tuple[np.ndarray, bool]:
+        def find() -> tuple[np.ndarray, bool]:
+            points = np.zeros(len(self.structure.columns), bool)
+            for batch, own in self.with_columns():
+                motions, moving, _ = batch.symmetry or ABSOLUTE
+                if Motion.SCALE in motions and any(batch.spaces[k].anchors for k in moving):
+                    points[own[:, [k for k in moving if batch.spaces[k].is_position]]] = True
+            points &= ~self.structure.fixed
+            return points, bool(points.any())
+
+        return self.structure.shared("points", [batch.symmetry for batch in self.batches], find)
 
     def with_columns(self) -> Iterator[tuple[FactorBatch, np.ndarray]]:
         """Each batch, with the (factors, arguments) block columns of its variables."""

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..errors import GraphError
 from ..manifolds.protocol import Space
@@ -19,8 +18,6 @@ from ..model.table import Roster, Selection
 from .batch import FactorBatch
 from .precision import Precision
 from .prepared import Entry, PreparedBatch, inputs_of, likeness, require_valid_noise
-
-_HOST = torch.device("cpu")
 
 
 class AddedFactors(Factors):
@@ -68,14 +65,11 @@ class FactorStore:
         form, old = self.precision.format(), self.entries.get(number)
         inputs = inputs_of(entry.measurement, form)
         if entry.measurement.noise is not (old and old.measurement.noise):
-            require_valid_noise(
-                entry, inputs[-1][1], form._replace(dtype=torch.float64, device=_HOST)
-            )
-        if entry.kept.any():
+            require_valid_noise(entry, inputs[-1][1], form)
+        if np.count_nonzero(entry.kept):
             key = likeness(entry, inputs)
-            if key not in self._batches:
-                self._batches[key] = PreparedBatch(key, len(inputs))
-            batch = self._batches[key]
+            if (batch := self._batches.get(key)) is None:
+                batch = self._batches[key] = PreparedBatch(key, len(inputs))
             if self._batch_of.get(number) is not batch:
                 self._leave_batch(number)
             batch.put(number, entry, inputs)
@@ -109,10 +103,12 @@ class FactorStore:
             for number, own in zip(distinct.tolist(), np.split(positions, firsts)[1:], strict=True):
                 self.remove(number, own)
 
-    def read(self, form: Format, rosters: Mapping[Space, Roster]) -> list[FactorBatch]:
+    def read(
+        self, form: Format, rosters: Mapping[Space, Roster], reuse: bool = False
+    ) -> list[FactorBatch]:
         """The batches with their data as it is now, in the order in which each first appears."""
         ordered = sorted(self._batches.values(), key=lambda batch: next(iter(batch.entries)))
-        return [batch.read(form, rosters) for batch in ordered]
+        return [batch.read(form, rosters, reuse) for batch in ordered]
 
     @property
     def is_opaque(self) -> bool:

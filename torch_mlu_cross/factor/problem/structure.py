@@ -1,6 +1,5 @@
 """All that follows from which factors join which variables. A graph keeps it between solves."""
 
-import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -20,6 +19,8 @@ from .batch import FactorBatch
 from .parts import Parts, Segments
 
 _T = TypeVar("_T")
+# By name, the inputs and what was made from them.
+_Derived = dict[Hashable, tuple[Any, Any]]
 
 
 class Columns:
@@ -70,10 +71,12 @@ class Columns:
 
     def labels(self, columns: np.ndarray) -> list[str]:
         """The names of the variables in these columns, in the order in which they were added."""
+        is_wanted = np.zeros(len(self), bool)
+        is_wanted[columns] = True
         return [
             self.rosters[space].label(slot)
             for space, own in self.of_space.items()
-            for slot in np.flatnonzero(np.isin(own, columns)).tolist()
+            for slot in is_wanted[own].nonzero()[0].tolist()
         ]
 
     def split(self, vectors: Tensor) -> State:
@@ -122,9 +125,9 @@ class Structure:
         self.batch_columns = [columns.of_batch(batch) for batch in batches]
         heights = [batch.size for batch in batches]
         self.pattern = Pattern.of_rows(self.batch_columns, heights, columns.widths)
-        self._sorts = [(batch.model, batch.size, batch.spaces) for batch in batches]
-        self._slots = [batch.slots for batch in batches]
-        self._derived: dict[Hashable, tuple[Any, Any]] = {}
+        self._sorts, self._slots = _sorts_of(batches), [batch.slots for batch in batches]
+        self._derived: _Derived = {}
+        self._shared: _Derived = {}
         # Each batch's first factor, row and entry of the Jacobian, and then the totals.
         self.batch_starts = [(0, 0, 0)]
         for batch in batches:
@@ -134,30 +137,53 @@ class Structure:
 
     def __getstate__(self) -> dict[str, Any]:
         # Compiled code and its addresses do not carry over to a copy.
-        kept = {name: own for name, own in self._derived.items() if isinstance(name, str)}
-        return {**vars(self), "_derived": kept}
+        return vars(self) | {
+            where: {
+                name: own for name, own in [*vars(self)[where].items()] if isinstance(name, str)
+            }
+            for where in ("_derived", "_shared")
+        }
+
+    def like(self, rosters: Mapping[Space, Roster], batches: Sequence[FactorBatch]) -> "Structure":
+        """The same for other variables and models of the same shape."""
+        other, columns = object.__new__(Structure), object.__new__(Columns)
+        vars(columns).update(vars(self.columns), rosters=dict(rosters))
+        vars(other).update(vars(self), columns=columns, _sorts=_sorts_of(batches), _derived={})
+        return other
 
     def fits(self, rosters: Mapping[Space, Roster], batches: Sequence[FactorBatch]) -> bool:
         """Whether these are the same variables, joined in the same way by the same models."""
         return (
             rosters == self.columns.rosters
-            and self._sorts == [(batch.model, batch.size, batch.spaces) for batch in batches]
+            and self._sorts == _sorts_of(batches)
             and all(map(np.array_equal, self._slots, (batch.slots for batch in batches)))
         )
 
     def derived(self, name: Hashable, inputs: Any, make: Callable[[], _T]) -> _T:
         """What `make` works out from this structure and the `inputs`, kept while they are equal."""
-        if name not in self._derived or self._derived[name][0] != inputs:
-            self._derived[name] = inputs, make()
-        return self._derived[name][1]
+        return _kept(self._derived, name, inputs, make)
 
-    @functools.cached_property
+    def shared(self, name: Hashable, inputs: Any, make: Callable[[], _T]) -> _T:
+        """As `derived`, for what is never written to, and depends on no model and no label.
+
+        Structures that are `like` this one get it too, on any thread.
+        """
+        return _kept(self._shared, name, inputs, make)
+
+    @property
     def neighbours(self) -> scipy.sparse.csr_array:
-        return ordering.adjacency(self.pattern)
+        return self.shared("neighbours", None, lambda: ordering.adjacency(self.pattern))
 
-    @functools.cached_property
+    @property
+    def fixed_scalars(self) -> np.ndarray:
+        return self.shared("fixed", None, lambda: np.repeat(self.fixed, self.columns.widths))
+
+    @property
     def parts(self) -> Parts:
         """Nothing passes through a fixed variable. Those, and the factors on them alone, are last."""
+        return self.shared("parts", None, self._find_parts)
+
+    def _find_parts(self) -> Parts:
         free = np.flatnonzero(~self.fixed)
         links = self.neighbours if len(free) == len(self.fixed) else self.neighbours[free][:, free]
         number, labels = components(links)
@@ -178,7 +204,7 @@ class Structure:
         """The free block columns in the order of their elimination, with the `early` ones first."""
         if self._order is not None:
             return self._order[~self.fixed[self._order]]
-        return self.derived(
+        return self.shared(
             "order",
             early.tobytes(),
             lambda: ordering.fill_reducing(
@@ -187,11 +213,22 @@ class Structure:
         )
 
     def analysis(self, early: np.ndarray) -> Analysis:
-        return self.derived(
+        return self.shared(
             "analysis",
             early.tobytes(),
             lambda: Analysis(self.pattern, self.neighbours, self.order(early)),
         )
+
+
+def _sorts_of(batches: Sequence[FactorBatch]) -> list[tuple[Any, ...]]:
+    return [(batch.model, batch.size, batch.spaces) for batch in batches]
+
+
+def _kept(known: _Derived, name: Hashable, inputs: Any, make: Callable[[], _T]) -> _T:
+    found = known.get(name)
+    if found is None or found[0] != inputs:
+        found = known[name] = inputs, make()
+    return found[1]
 
 
 def components(links: scipy.sparse.sparray) -> tuple[int, np.ndarray]:

@@ -25,11 +25,15 @@ _INVOLVED = 1e-6
 def require_enough_rows(problem: Problem, state: State) -> None:
     """Refuse at once a graph that has fewer residuals than unknowns, or a variable with no factor."""
     structure, columns = problem.structure, problem.structure.columns
-    lonely = (np.diff(structure.neighbours.indptr) == 0) & ~structure.fixed
-    if lonely.any():
-        names = columns.labels(np.flatnonzero(lonely))
+    lonely = structure.shared(
+        "lonely",
+        None,
+        lambda: np.flatnonzero((np.diff(structure.neighbours.indptr) == 0) & ~structure.fixed),
+    )
+    if len(lonely):
+        names = columns.labels(lonely)
         raise UnderconstrainedError(f"no factor constrains {listed(names)}", tuple(names))
-    rows, unknowns = int(structure.pattern.heights.sum()), int((~problem.still[0]).sum())
+    rows, unknowns = structure.batch_starts[-1][1], np.count_nonzero(~problem.still[0])
     if rows < unknowns:
         here = problem.evaluate(state, jacobian=True)
         loose = _undetermined(problem, here, np.ones((1, 1), bool))[0]
@@ -52,6 +56,8 @@ def check(problem: Problem, outcome: Outcome) -> None:
         return
     limit = _SUSPICIOUS_UNDER_CONSTRAINTS if problem.is_constrained else SUSPICIOUS
     suspicious = (solver.forced_damping > 0) | (solver.weakest < limit)
+    if not np.count_nonzero(suspicious):
+        return
     suspicious &= np.isfinite(problem.cost_by_part(outcome.evaluation))
     suspicious &= np.isfinite(problem.parts.columns.sum(solver.triangle.diagonal))
     if not suspicious.any():
@@ -77,9 +83,11 @@ def check(problem: Problem, outcome: Outcome) -> None:
 
 def scene_notes(problem: Problem, state: State) -> list[str]:
     """What a user should know of a scene's points."""
+    if not (problem.has_points or any(batch.model.depth for batch in problem.batches)):
+        return []
     columns = problem.structure.columns
     weak, behind = np.zeros(len(columns), bool), np.zeros(len(columns), bool)
-    if problem.points.any():
+    if problem.has_points:
         damping = weak_points.damping(problem, problem.evaluate(state, jacobian=True))
         weak = columns.any_of(damping > 0)
     for batch, own in problem.with_columns():

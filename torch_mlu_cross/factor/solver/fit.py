@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.special
-import torch
 
+from ..model.reuse import Last
 from ..problem.batch import FactorBatch
 from ..problem.problem import Evaluation, Problem
 
@@ -23,11 +23,14 @@ class Fit(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, here: Evaluation) -> "Fit":
-        columns, _, factors = problem.parts
-        graphs = problem.form.graphs
-        rows = [np.zeros((graphs, 0)), *(_live_rows(batch, graphs) for batch in problem.batches)]
-        freedoms = factors.sum(np.concatenate(rows, 1)) - columns.sum(~problem.still)
-        return cls(2 * problem.cost_by_part(here), freedoms)
+        def count() -> np.ndarray:
+            (columns, _, factors), graphs = problem.parts, problem.form.graphs
+            rows = [np.zeros((graphs, 0)), *(_live_rows(b, graphs) for b in problem.batches)]
+            return factors.sum(np.concatenate(rows, 1)) - columns.sum(~problem.still)
+
+        sources = [problem.held, *(x for b in problem.batches for x in (b.whitener, b.weights))]
+        last: Last[np.ndarray] = problem.structure.derived(("freedoms",), None, Last)
+        return cls(2 * problem.cost_by_part(here), last.of(sources, count))
 
     @property
     def reduced(self) -> np.ndarray:
@@ -38,8 +41,10 @@ class Fit(NamedTuple):
     def exceeds(self, ratio: float) -> np.ndarray:
         """The parts whose cost is over `ratio` times the expected one, and not by chance."""
         freedoms = np.maximum(self.freedoms, 1)
-        limit = np.maximum(ratio * freedoms, scipy.special.chdtri(freedoms, _FALSE_ALARMS))
-        return self.chi_squared > limit
+        high = self.chi_squared > ratio * freedoms
+        if np.count_nonzero(high):
+            high &= self.chi_squared > scipy.special.chdtri(freedoms, _FALSE_ALARMS)
+        return high
 
 
 def is_estimation(problem: Problem) -> bool:
@@ -48,8 +53,7 @@ def is_estimation(problem: Problem) -> bool:
 
 
 def notes(problem: Problem, fit: Fit) -> list[str]:
-    high = fit.exceeds(_FAR_TOO_HIGH) & is_estimation(problem)
-    if not high.any():
+    if not is_estimation(problem) or not np.count_nonzero(high := fit.exceeds(_FAR_TOO_HIGH)):
         return []
     ratios = np.where(high, fit.chi_squared / np.maximum(fit.freedoms, 1), 0.0)
     graphs = high.any(1).sum()
@@ -62,7 +66,8 @@ def notes(problem: Problem, fit: Fit) -> list[str]:
 
 def _live_rows(batch: FactorBatch, graphs: int) -> np.ndarray:
     """(graphs, factors): the rank of each factor's information."""
-    rows = torch.full((graphs, len(batch)), batch.size, device="cpu")
+    rows = np.empty((graphs, len(batch)), np.int64)
+    rows[:] = batch.size
     if batch.whitener is not None and batch.whitener.dim() == 4:
-        rows = (batch.whitener.diagonal().cpu() != 0).sum(-1)
-    return (rows if batch.weights is None else rows * (batch.weights.cpu() > 0)).numpy()
+        rows[:] = np.count_nonzero(batch.whitener.diagonal().numpy(force=True), -1)
+    return rows if batch.weights is None else rows * (batch.weights.numpy(force=True) > 0)

@@ -4,7 +4,7 @@ Each factor names the arguments that move with the world. Those that some factor
 a piece. A piece floats unless one of its variables is pinned: fixed, or needed still by a factor.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +14,17 @@ import torch
 from ..errors import listed
 from ..manifolds.protocol import Motion, Space
 from ..model.feed import take
+from ..model.model import Symmetry
+from ..model.reuse import bytes_of
 from ..model.table import State
+from ..problem.batch import FactorBatch
 from ..problem.problem import Problem
 from ..problem.structure import components
 from . import baselines, symmetry
 
 
-class Pieces(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Pieces:
     """
     Attributes:
         of_column: the piece of each block column, or -1 if no factor moves it.
@@ -42,11 +46,58 @@ def fix(problem: Problem, state: State, solved: State | None = None) -> tuple[Pr
     """
     problem = _with_symmetries(problem, solved or state, exactly=bool(solved))
     pieces, columns = pieces_of(problem), problem.structure.columns
+    held, pinned, floating, grows = problem.structure.shared(
+        "anchors", (pieces, problem.held.tobytes()), lambda: _anchors(problem, pieces)
+    )
+    notes = [
+        f"held {listed(columns.labels(frames))} in place, as nothing anchors {what}"
+        for frames, what in floating
+    ]
+    if grows is not None:
+        held = held.copy()
+        for space in _frames(problem):
+            if space.anchors == Motion.RIGID:
+                notes += _hold_scales(problem, space, state, pieces, pinned, grows.copy(), held)
+    return replace(problem, held=held) if notes else problem, notes
+
+
+def rests_on_a_trial(gauged: Problem, problem: Problem) -> bool:
+    """Whether something may be held because a custom factor seemed to be relative."""
+    tried = any(batch.model.symmetry is None for batch in problem.batches)
+    return tried and gauged.held is not problem.held
+
+
+def pieces_of(problem: Problem) -> Pieces:
+    """For a problem that has been through `fix`."""
+    # A factor that has no weight in any graph ties and pins nothing.
+    live = [slice(None) if b.muted is None else (~b.muted.all(0)).tolist() for b in problem.batches]
+    inputs = [batch.symmetry for batch in problem.batches], live
+    return problem.structure.shared("pieces", inputs, lambda: _find_pieces(problem, live))
+
+
+class _Anchors(NamedTuple):
+    """
+    Attributes:
+        held, pinned: with the `floating` frames, which come with what it is that they anchor.
+        grows: the pieces that are blind to scale and have one pin, or None if there are none.
+    """
+
+    held: np.ndarray
+    pinned: np.ndarray
+    floating: list[tuple[np.ndarray, str]]
+    grows: np.ndarray | None
+
+
+def _frames(problem: Problem) -> list[Space]:
+    """One that rules out more motions is preferred, as a pose is to a rotation."""
+    spaces = problem.structure.columns.of_space
+    return sorted((space for space in spaces if space.anchors), key=lambda s: -s.tangent_size)
+
+
+def _anchors(problem: Problem, pieces: Pieces) -> _Anchors:
+    columns, held, found = problem.structure.columns, problem.held.copy(), []
     pinned = (pieces.pinned | columns.any_of(problem.still[0])) & (pieces.of_column >= 0)
-    held, notes = problem.held.copy(), []
-    # A frame that rules out more motions is preferred, as a pose is to a rotation.
-    frames = sorted((s for s in columns.of_space if s.anchors), key=lambda s: -s.tangent_size)
-    for space in frames:
+    for space in _frames(problem):
         own = columns.of_space[space]
         own = own[pieces.of_column[own] >= 0]
         numbers, firsts = np.unique(pieces.of_column[own], return_index=True)
@@ -56,38 +107,27 @@ def fix(problem: Problem, state: State, solved: State | None = None) -> tuple[Pr
             held[:, columns.starts[floating][:, None] + np.arange(space.tangent_size)] = True
             pinned[floating] = True
             what = "the graph" if len(numbers) == 1 else "the connected part of each"
-            notes.append(
-                f"held {listed(columns.labels(floating))} in place, as nothing anchors {what}"
-            )
-    for space in frames:
-        if space.anchors == Motion.RIGID:
-            notes += _hold_scales(problem, space, state, pieces, pinned, held)
-    return replace(problem, held=held), notes
-
-
-def rests_on_a_trial(gauged: Problem, problem: Problem) -> bool:
-    """Whether something may be held because a custom factor seemed to be relative."""
-    tried = any(batch.model.symmetry is None for batch in problem.batches)
-    return tried and bool((gauged.held != problem.held).any())
-
-
-def pieces_of(problem: Problem) -> Pieces:
-    """For a problem that has been through `fix`."""
-    # A factor that has no weight in any graph ties and pins nothing.
-    live = [slice(None) if b.muted is None else (~b.muted.all(0)).tolist() for b in problem.batches]
-    inputs = [batch.symmetry for batch in problem.batches], live
-    return problem.structure.derived("pieces", inputs, lambda: _find_pieces(problem, live))
+            found.append((floating, what))
+    pins = np.bincount(pieces.of_column[pinned], minlength=len(pieces.motions))
+    grows = (pins == 1) & ((pieces.motions & Motion.SCALE.value) > 0)
+    return _Anchors(held, pinned, found, grows if grows.any() else None)
 
 
 def _with_symmetries(problem: Problem, state: State, exactly: bool) -> Problem:
+    if all(batch.model.symmetry for batch in problem.batches):
+        return problem
     dims = {space.world_dim for space in state if space.anchors and space.world_dim}
-    batches = [
-        replace(
-            batch, symmetry=batch.model.symmetry or symmetry.by_trial(batch, state, dims, exactly)
-        )
-        for batch in problem.batches
-    ]
-    return replace(problem, batches=batches)
+
+    def tried(batch: FactorBatch) -> FactorBatch:
+        def find() -> Symmetry:
+            return symmetry.by_trial(batch, state, dims, exactly)
+
+        # With no world to move with, the values have no say.
+        place = bytes_of([state[space] for space in set(batch.spaces) if dims])
+        found = find() if place is None else batch.derived(f"trial {exactly}", (dims, place), find)
+        return batch.derived("with symmetry", found, lambda: replace(batch, symmetry=found))
+
+    return replace(problem, batches=[b if b.model.symmetry else tried(b) for b in problem.batches])
 
 
 def _find_pieces(problem: Problem, live: list[Any]) -> Pieces:
@@ -120,17 +160,15 @@ def _hold_scales(
     state: State,
     pieces: Pieces,
     pinned: np.ndarray,
+    grows: np.ndarray,
     held: np.ndarray,
 ) -> list[str]:
     """A piece that is blind to scale can grow about its one pinned pose. Hold the farthest other."""
     columns, dim, notes = problem.structure.columns, space.world_dim, []
     own = columns.of_space[space]
     piece = pieces.of_column[own]
-    pins = np.bincount(pieces.of_column[pinned], minlength=len(pieces.motions))
-    grows = (pins == 1) & ((pieces.motions & Motion.SCALE.value) > 0)
-    if grows.any():
-        scaled = pieces.of_column[baselines.scaled_poses(problem, state)]
-        grows[scaled[scaled >= 0]] = False
+    scaled = pieces.of_column[baselines.scaled_poses(problem, state)]
+    grows[scaled[scaled >= 0]] = False
     assert dim
     for centre in np.flatnonzero(pinned[own] & grows[piece]):
         others = np.flatnonzero((piece == piece[centre]) & ~pinned[own])

@@ -37,7 +37,8 @@ def is_wanted(problem: Problem, given: State) -> bool:
 
 def _sources(batch: FactorBatch, state: State) -> list[Tensor]:
     """Tensors that require a gradient if anything does that the batch reads, beside the state."""
-    if not batch.is_opaque:
+    # One that has a known `outside` reaches no tensor that requires a gradient.
+    if not batch.is_opaque or batch.outside:
         return [x for x in (*batch.data, batch.whitener) if x is not None]
     with contextlib.suppress(NotCompilable):
         return compiled(batch, state).constants

@@ -11,7 +11,7 @@ _WEAK_PARALLAX = 1e-7
 
 def damping(problem: Problem, evaluation: Evaluation) -> np.ndarray:
     """(graphs, columns): what to add to the diagonal. It is zero but for the weak points."""
-    if not problem.points.any():
+    if not problem.has_points:
         return np.zeros(problem.held.shape)
     assert evaluation.jacobian is not None
     pattern, points = problem.structure.pattern, problem.points

@@ -4,6 +4,7 @@ A struct is declared as a class of annotations, which are `int`, `bool`, `float`
 `compiled`. In Python it is an entry of a structured array, where a pointer is an address.
 """
 
+import struct
 import typing
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -16,6 +17,7 @@ from numba.extending import intrinsic
 
 _T = TypeVar("_T")
 _WORD = 8
+_CODES = {bool: "?7x", float: "d"}
 
 
 class Struct(Generic[_T]):
@@ -30,6 +32,7 @@ class Struct(Generic[_T]):
         formats = [hint if hint in (bool, float) else np.int64 for hint in hints.values()]
         layout: Any = {"names": [*hints], "formats": formats, "offsets": range(0, size, _WORD)}
         self.dtype = np.dtype(layout | {"itemsize": size}, align=True)
+        self._packing = struct.Struct("".join(_CODES.get(hint, "q") for hint in hints.values()))
         # NumPy has no pointers, so Numba is told of them afterwards.
         record = numba.from_dtype(self.dtype)
         for name, hint in hints.items():
@@ -49,4 +52,5 @@ class Struct(Generic[_T]):
 
     def new(self, **fields: Any) -> np.ndarray:
         """An array of one struct. The fields that are left out are zero."""
-        return np.array([tuple((self._zeros | fields).values())], self.dtype)
+        packed = self._packing.pack(*(self._zeros | fields).values())
+        return np.ndarray(1, self.dtype, bytearray(packed))

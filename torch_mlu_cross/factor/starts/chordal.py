@@ -54,9 +54,9 @@ def frames(problem: Problem, state: State, group: LieGroup) -> Tensor | None:
     # A prior is an edge from one more frame, which stays at the identity.
     x = torch.nn.functional.pad(state[group], (0, 1))
     held = np.append(problem.still[0, columns.scalars(group)].all(0), True)
-    network = problem.structure.derived(
+    network = problem.structure.shared(
         ("chordal", group),
-        held.tobytes(),
+        [x.tobytes() for x in (held, edges.first, edges.second, problem.points)],
         lambda: Network(problem, columns.of_space[group], edges.first, edges.second, held),
     )
     moved = torch.from_numpy(network.free).to(x.device)

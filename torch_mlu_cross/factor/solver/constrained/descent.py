@@ -79,7 +79,7 @@ class _Descent:
                 break
             self._iterate()
         verdicts, solver = self.stopping.verdicts(), self.proposals.solver
-        return Outcome(self.here, self.history, *verdicts, solver, self.rounding, self.multipliers)
+        return Outcome(self.here, self.history, *verdicts, solver, self.rounding, self.multipliers)  # type: ignore[arg-type]
 
     def _is_running(self) -> bool:
         if self.stopping.running.any():

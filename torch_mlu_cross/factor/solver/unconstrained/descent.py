@@ -26,16 +26,18 @@ _VERDICTS = {
     verdicts.BELOW_TOLERANCE: ("converged", "a further step would gain less than the tolerance"),
     verdicts.SETTLED: ("converged", "the cost has settled to rounding error"),
     verdicts.FLAT: ("converged", "no step, damped or not, lowers the cost further"),
-    verdicts.OUT_OF_STEPS: ("max_iterations", "stopped at {0.max_iterations} iterations"),
-    verdicts.OUT_OF_TIME: ("time_limit", "stopped for time"),
+    verdicts.OUT_OF_STEPS: ("max_iterations", ""),
+    verdicts.OUT_OF_TIME: ("time_limit", "stopped at the time limit"),
     verdicts.STUCK: ("failed", "no step lowers the cost, yet its gradient is not zero"),
     verdicts.NOT_FINITE: ("failed", ""),
 }
+_TEXTS = np.array([_VERDICTS.get(k, ("", "")) for k in range(max(_VERDICTS) + 1)], object).T
 EPSILON = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 
 
 def descend(problem: Problem, start: State, options: Options) -> Outcome:
-    evaluator, memory = problem.evaluator, Memory(problem)
+    memory = Memory(problem)
+    evaluator = memory.evaluator
     memory.packed_state(0)[:] = evaluator.pack(start)
     elimination = Elimination(problem, memory, options.elimination)
     listener, held = np.array(signals.new_listener()), np.ascontiguousarray(problem.held)
@@ -73,7 +75,7 @@ def descend(problem: Problem, start: State, options: Options) -> Outcome:
             elimination.solver,
             Rounding(problem, there, memory.parts["reach"].copy()),
         )
-    worst = memory.parts["verdict"].max(1).tolist()
+    worst = [*map(max, memory.parts["verdict"].tolist())]
     reasons, messages = reasons_for(worst, problem, here.state, options)
     return Outcome(here, history, reasons, messages, solver, rounding, None)
 
@@ -92,10 +94,9 @@ def run_to_the_end(
         with problem.stopwatch("step control"):
             is_over = run(address(work))
         signals.raise_heard(listener)
-        for cost in costs[: own["recorded"]].copy():
-            if history and options.progress:
-                options.report(f"step {len(history)}: cost {cost.sum():.9g}")
-            history.append(cost)
+        history.extend(costs[: own["recorded"]].copy())
+        if options.progress and own["recorded"] and len(history) > 1:
+            options.report(f"step {len(history) - 1}: cost {history[-1].sum():.9g}")
     problem.stopwatch.move("step control", "linearisation", 1e-9 * int(own["evaluating_ns"]))
     problem.stopwatch.move("step control", "elimination", 1e-9 * int(own["eliminating_ns"]))
     return history
@@ -105,9 +106,11 @@ def reasons_for(
     worst: list[int], problem: Problem, state: State, options: Options
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each graph's reason and message, from the worst verdict of its parts."""
-    texts = {one: (_VERDICTS[one][0], _VERDICTS[one][1].format(options)) for one in set(worst)}
-    reasons, messages = np.array([texts[verdict] for verdict in worst], object).T
-    if verdicts.NOT_FINITE in texts:
+    reasons, messages = _TEXTS.take(worst, 1)
+    if verdicts.OUT_OF_STEPS in worst:
+        stopped = np.array(worst) == verdicts.OUT_OF_STEPS
+        messages[stopped] = f"stopped at {options.max_iterations} iterations"
+    if verdicts.NOT_FINITE in worst:
         broken = np.array(worst) == verdicts.NOT_FINITE
         messages[broken] = what_is_not_finite(problem, state, broken)
     return reasons, messages

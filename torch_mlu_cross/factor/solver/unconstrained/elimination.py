@@ -39,7 +39,7 @@ class Elimination:
         self.fields = {"elimination": id(self), "in_python": not self._is_compiled}
         if self._is_compiled:
             analysis, graphs = problem.analysis, problem.form.graphs
-            self._eliminator = problem.structure.derived(
+            self._eliminator = problem.structure.shared(
                 ("eliminator",),
                 (analysis, graphs, system.thread_count()),
                 lambda: native.eliminator(analysis, graphs),

@@ -48,6 +48,8 @@ class _Layout:
 
         self.parts, self._places = new_parts(problem, PART.dtype)
 
+        self.parts_as_bytes = self.parts.tobytes()
+
         point = {"state": state, "costs": graphs * factors, "residuals": graphs * rows}
         vectors = "curvature", "added", "gradient", "change", "magnitudes", "spare", "other_spare"
         scratch = dict.fromkeys(vectors, graphs * columns)
@@ -71,12 +73,12 @@ class Memory:
     """
 
     def __init__(self, problem: Problem) -> None:
-        self._evaluator, form = problem.evaluator, problem.form
-        layout = self._layout = problem.structure.derived(
+        self.evaluator, form = problem.evaluator, problem.form
+        layout = self._layout = problem.structure.shared(
             ("descent",), (form, system.thread_count()), lambda: _Layout(problem)
         )
         # As bytes, which is several times as quick.
-        self.parts = layout.parts.view(np.uint8).copy().view(PART.dtype)
+        self.parts = np.ndarray(layout.parts.shape, PART.dtype, bytearray(layout.parts_as_bytes))
         # Apart, so that an outcome keeps no more than it needs.
         self._points = np.empty(layout.words[0]), np.empty(layout.words[0])
         shape = form.graphs, layout.sizes["entries"]
@@ -93,21 +95,20 @@ class Memory:
         self.fields["parts"] = address(self.parts)
 
     def packed_state(self, side: int) -> np.ndarray:
-        return self._points[side].view(self._evaluator.dtype)[: self._evaluator.size]
+        return np.ndarray(self.evaluator.size, self.evaluator.dtype, self._points[side])
 
     def evaluation(self, side: int, jacobian: bool) -> Evaluation:
         """One of the two points, as views."""
         point, offsets, graphs = self._points[side], self._layout.point, len(self.parts)
-        first, second = offsets["costs"] // _WORD, offsets["residuals"] // _WORD
+        factors, rows, _ = self.evaluator.totals
         return Evaluation(
-            self._evaluator.unpack(self.packed_state(side)),
-            point[first:second].reshape(graphs, -1),
-            point[second:].reshape(graphs, -1),
+            self.evaluator.unpack(self.packed_state(side)),
+            np.ndarray((graphs, factors), float, point, offsets["costs"]),
+            np.ndarray((graphs, rows), float, point, offsets["residuals"]),
             self._jacobians[side] if jacobian else None,
         )
 
     def vector(self, name: str) -> np.ndarray:
         """A view of one that is (graphs, columns)."""
-        first, graphs = self._layout.scratch[name] // _WORD, len(self.parts)
-        size = graphs * self._layout.sizes["columns"]
-        return self._scratch[first : first + size].reshape(graphs, -1)
+        shape = len(self.parts), self._layout.sizes["columns"]
+        return np.ndarray(shape, float, self._scratch, self._layout.scratch[name])
