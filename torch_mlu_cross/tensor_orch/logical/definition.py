@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import math
+import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, overload
 
@@ -59,6 +61,10 @@ def define(
     cache: bool = True,
     depends: Any = (),
     ignore: str | Iterable[str] = (),
+    retries: int = 0,
+    timeout: float | None = None,
+    gpus: float = 0,
+    threads: int | None = None,
 ) -> Callable[[Callable[..., Any]], Function]: ...
 def define(
     function: Callable[..., Any] | None = None,
@@ -69,6 +75,10 @@ def define(
     cache: bool = True,
     depends: Any = (),
     ignore: str | Iterable[str] = (),
+    retries: int = 0,
+    timeout: float | None = None,
+    gpus: float = 0,
+    threads: int | None = None,
 ) -> Any:
     """Decorate a function of one cell, so that calling it builds a lazy `TensorNode`.
 
@@ -79,7 +89,15 @@ def define(
         cache: False for a function that must always run, and so must everything after it.
         depends: a further value for its key, such as a `File` that it opens, or a list of them.
         ignore: names of globals or closure variables to leave out of its key, such as a counter.
+        retries: how many more times to try a cell that raises, crashes or times out.
+        timeout: the seconds after which a try is ended. Its cells then run in worker processes, on
+            any executor.
+        gpus: how many devices each cell has to itself, or a fraction of one that cells may share.
+        threads: how many threads each cell has, for torch and BLAS.
+
+    The last four are no part of a key.
     """
+    needs = _checked_needs(retries, timeout, gpus, threads)
     reduced, ignored = ((x,) if isinstance(x, str) else tuple(x) for x in (reduce, ignore))
     declared = tuple(depends) if isinstance(depends, list | tuple | Iterator) else (depends,)
 
@@ -88,6 +106,34 @@ def define(
             raise SweepError(
                 f"define takes a function, and its options by keyword; got {function!r}"
             )
-        return Function(Task(function, cache, vectorize, declared, frozenset(ignored)), reduced)
+        task = Task(function, cache, vectorize, declared, frozenset(ignored), **needs)
+        return Function(task, reduced)
 
     return decorate if function is None else decorate(function)
+
+
+def _checked_needs(retries: Any, timeout: Any, gpus: Any, threads: Any) -> dict[str, Any]:
+    """The fields of a `Task` for these options of `define`."""
+
+    def is_number(value: Any) -> bool:
+        return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+    def is_count(value: Any, least: int) -> bool:
+        return is_number(value) and least <= value < math.inf and value == int(value)
+
+    if not is_count(retries, 0):
+        raise SweepError(f"retries must be a whole number, 0 or more, not {retries!r}")
+    if timeout is not None and not (is_number(timeout) and timeout > 0):
+        raise SweepError(f"timeout must be a positive number of seconds, or None, not {timeout!r}")
+    if not (is_count(gpus, 0) or (is_number(gpus) and 0.001 <= gpus < 1)):
+        raise SweepError(
+            f"gpus must be a whole number, or a fraction from 0.001 to 1, not {gpus!r}"
+        )
+    if threads is not None and not is_count(threads, 1):
+        raise SweepError(f"threads must be a whole number, 1 or more, or None, not {threads!r}")
+    return {
+        "_retries": int(retries),
+        "_timeout": None if timeout in (None, math.inf) else float(timeout),
+        "_gpus": float(gpus) if 0 < gpus < 1 else int(gpus),
+        "_threads": threads and int(threads),
+    }

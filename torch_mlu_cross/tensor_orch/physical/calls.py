@@ -14,6 +14,10 @@ class Task:
     _vectorize: bool = False
     _depends: tuple[Any, ...] = ()
     _ignore: frozenset[str] = frozenset()
+    _retries: int = 0
+    _timeout: float | None = None
+    _gpus: float = 0
+    _threads: int | None = None
 
     @property
     def _name(self) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import random
 import sys
-import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,8 +10,7 @@ import numpy as np
 import torch
 
 from ... import backends
-
-_random_state = threading.RLock()
+from . import turns
 
 
 class Context(NamedTuple):
@@ -67,12 +65,13 @@ class Context(NamedTuple):
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators of torch, NumPy and `random` for a block, and restore them after.
 
-    Threads share those generators, so they take such blocks in turn. A cell that draws only inside
+    Threads share those generators, so they take such blocks in turn, and a run warns if they wait.
+    A cell that draws only inside
     one gives the same result on any executor. Dask's own threads draw from `random` too, so there
     use a `random.Random(seed)` in its place.
     """
     with (
-        _random_state,
+        turns.seeding(),
         torch.random.fork_rng(
             range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
         ),

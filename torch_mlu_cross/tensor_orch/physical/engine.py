@@ -29,7 +29,7 @@ class Engine:
         progress: bool | None = None,
         allow_pickle: bool = True,
     ) -> None:
-        known = ["serial", *executors.BY_NAME]
+        known = executors.NAMES
         if executor not in known and not hasattr(executor, "nthreads"):
             raise SweepError(
                 f"unknown executor {executor!r}; choose from {', '.join(known)}, or a Dask client"
@@ -62,14 +62,23 @@ class Engine:
             self._stop_workers()
 
     def _compute(
-        self, roots: Sequence[Vertex], locate: Callable[[Vertex], dict[str, Any]] = lambda node: {}
+        self,
+        roots: Sequence[Vertex],
+        locate: Callable[[Vertex], dict[str, Any]] = lambda node: {},
+        compute: bool = True,
     ) -> Run:
-        """`locate` gives the labels by which a failed node is reported."""
+        """`locate` gives the labels by which a failed node is reported.
+
+        Without `compute` nothing runs, and the value of a root that is not cached is a `CellError`.
+        """
         from tqdm.auto import tqdm
 
         plan = Plan(roots, warn=self._cache is not None)
         with self, store.opened(self._cache) as cache:
             run = Run(plan, cache, self._allow_pickle, self._keep_going)
+            if not compute:
+                run.leave_unfinished(locate)
+                return run
             progress = tqdm(
                 total=len(run.missing),
                 desc=f"{run.hits} hits, {len(run.missing)} misses",
@@ -79,7 +88,7 @@ class Engine:
             )
             try:
                 with progress:
-                    run.finish(self._start_workers() if run.missing else None, progress)
+                    run.finish(self._start_workers, progress)
             except BaseException:
                 self._stop_workers()
                 raise
@@ -94,12 +103,14 @@ class Engine:
             raise value
         return value
 
-    def _start_workers(self) -> executors.Executor | None:
-        if self._executor is None and self._kind != "serial":
-            make = executors.BY_NAME.get(self._kind) if isinstance(self._kind, str) else None
-            self._executor = (
-                make(self._workers) if make else executors.Dask(self._workers, self._kind)
-            )
+    def _start_workers(self) -> executors.Executor:
+        if self._executor is None:
+            if self._kind != "dask" and isinstance(self._kind, str):
+                self._executor = executors.Local(self._kind, self._workers)
+            else:
+                from .cluster import Dask
+
+                self._executor = Dask(self._workers, None if self._kind == "dask" else self._kind)
         return self._executor
 
     def _stop_workers(self) -> None:

@@ -1,168 +1,171 @@
-"""Where chunks of cells run, other than in the calling thread."""
+"""Where chunks of cells run: what the scheduler asks of an executor, and those of this machine."""
 
-import os
-import signal
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
 
-from ... import _extras
-from ..errors import SweepError
-from .cells import Chunk, Done, Failed
+from .attempts import Timed, attempt
+from .calls import Task
+from .cells import Chunk, Failed
 from .plan import Plan
+from .resources import Allotment, Grant
+from .turns import Habits, Turns
 
-Deliver = Callable[[list[Done | Failed]], None]
+NAMES = ("serial", "threads", "processes", "dask")
+Deliver = Callable[[Iterable[Timed]], None]
+
+
+class Session(Protocol):
+    """An executor's part in one run."""
+
+    def capacity(self) -> int:
+        """How many chunks to keep going. It is asked several times a second."""
+
+    def check(self, task: Task) -> None:
+        """Raise `SweepError` if no cell of it could ever run."""
+
+    def fits(self, task: Task) -> bool:
+        """Whether the threads and devices that it asks for are free."""
+
+    def submit(self, chunk: Chunk, deliver: Deliver) -> None:
+        """Start a chunk. `deliver` gets the outcomes of its first cells, once, on any thread."""
+
+    def notes(self) -> Iterable[str]:
+        """Warnings for the user. They may repeat."""
+
+    def close(self) -> None:
+        """Let go of what the run has sent."""
 
 
 class Executor(Protocol):
-    workers: int
-
-    def submit(self, chunk: Chunk, plan: Plan, deliver: Deliver) -> None:
-        """Start a chunk. `deliver` gets the outcomes of its first cells, once, on any thread."""
+    def session(self, plan: Plan) -> Session: ...
 
     def close(self) -> None:
         """Stop at once, whatever is running."""
 
 
-def _threads_each(workers: int) -> int:
-    return max(1, torch.get_num_threads() // workers)
+class Local:
+    """The executors "serial", "threads" and "processes". Each starts what it needs on first use."""
 
+    def __init__(self, kind: str, workers: int | None) -> None:
+        self.kind = kind
+        self.workers = 1 if kind == "serial" else workers or torch.get_num_threads()
+        self.allotment, self.turns = Allotment(self.workers), Turns()
+        self.threads = None if kind == "serial" else self._start_threads()
+        self._processes: Any = None
 
-class Threads:
-    def __init__(self, workers: int | None) -> None:
+    def session(self, plan: Plan) -> Session:
+        return _LocalSession(self, plan)
+
+    def processes(self) -> tuple[Any, Any]:
+        """The pool, and the shelf from which its workers read."""
+        from .processes import Pool
+        from .shelf import Shelf
+
+        if not self._processes:
+            shelf = Shelf()
+            self._processes = Pool(self.allotment.threads_each, shelf.folders), shelf
+        return self._processes
+
+    def close(self) -> None:
+        processes, self._processes = self._processes, None
+        if processes:
+            processes[0].close()
+            processes[1].close()
+        if self.threads:
+            self.threads.terminate()
+
+    def _start_threads(self) -> Any:
         from multiprocessing.pool import ThreadPool
 
-        self.workers, self._own = workers or torch.get_num_threads(), torch.get_num_threads()
-        share, ready = _threads_each(self.workers), threading.Barrier(self.workers + 1)
+        own, ready = torch.get_num_threads(), threading.Barrier(self.workers + 1)
 
         def start() -> None:
             # A thread takes its count from a process-wide one on first use, so use it first.
             torch.get_num_threads()
-            torch.set_num_threads(share)
+            torch.set_num_threads(self.allotment.threads_each)
             ready.wait()
 
         # Unlike those of `concurrent.futures`, its threads do not hold up an exit after Ctrl-C.
-        self._pool = ThreadPool(self.workers, start)
+        pool = ThreadPool(self.workers, start)
         ready.wait()
-        torch.set_num_threads(self._own)
+        torch.set_num_threads(own)
+        return pool
 
-    def submit(self, chunk: Chunk, plan: Plan, deliver: Deliver) -> None:
-        def run() -> list[Done | Failed]:
+
+class _LocalSession:
+    def __init__(self, executor: Local, plan: Plan) -> None:
+        self._executor, self._plan, self._threads = executor, plan, torch.get_num_threads()
+        self._habits: dict[int, Habits] = {}
+        self._parcels: Any = None
+
+    def capacity(self) -> int:
+        return self._executor.workers
+
+    def check(self, task: Task) -> None:
+        self._executor.allotment.check(task)
+
+    def fits(self, task: Task) -> bool:
+        return self._executor.kind == "serial" or self._executor.allotment.fits(task)
+
+    def submit(self, chunk: Chunk, deliver: Deliver) -> None:
+        executor, task = self._executor, chunk.call.task
+        # Only a process can be ended, or be shown one device and not the others.
+        apart = executor.kind == "processes" or task._timeout or (task._gpus and executor.threads)
+        if not executor.threads:
+            deliver(self._in_a_process(chunk)(Grant(0)) if apart else attempt(chunk))
+            return
+        work = self._in_a_process(chunk) if apart else self._on_a_thread(chunk)
+        grant = executor.allotment.take(task)
+
+        def run() -> list[Timed]:
             try:
-                with plan.context.applied():
-                    return list(chunk.run())
+                return work(grant)
             except BaseException as error:
-                return [Failed(repr(error), error)]
+                return [(Failed(repr(error), error), 0)]
+            finally:
+                executor.allotment.give_back(grant)
 
-        self._pool.apply_async(run, callback=deliver)
+        executor.threads.apply_async(run, callback=deliver)
+
+    def notes(self) -> Iterable[str]:
+        return [note for habits in self._habits.values() for note in habits.notes]
 
     def close(self) -> None:
-        self._pool.terminate()
+        if self._parcels:
+            self._parcels.close()
+        # A worker thread that sets its own count also sets the one that new threads start with.
+        if self._executor.kind == "threads":
+            torch.set_num_threads(self._threads)
 
+    def _on_a_thread(self, chunk: Chunk) -> Callable[[Grant], list[Timed]]:
+        task = chunk.call.task
+        habits = self._habits.setdefault(id(task), Habits(task._name))
 
-class _Remote:
-    def _start(self, function: Callable[[bytes], list[bytes]], payload: bytes) -> Any:
-        raise NotImplementedError
+        def cells() -> list[Timed]:
+            with self._plan.context.applied():
+                return list(attempt(chunk, whole_process=False))
 
-    def submit(self, chunk: Chunk, plan: Plan, deliver: Deliver) -> None:
+        return lambda grant: self._executor.turns.run(habits, cells)
+
+    def _in_a_process(self, chunk: Chunk) -> Callable[[Grant], list[Timed]]:
         from . import shipping
+        from .parcels import Parcels
 
-        def unpack(future: Any) -> None:
-            try:
-                outcomes = [shipping.receive(outcome, definitions) for outcome in future.result()]
-            except BaseException as error:
-                outcomes = [Failed(f"its worker failed: {error!r}", error)] * len(chunk.rows)
-            deliver(outcomes)
+        pool, shelf = self._executor.processes()
 
-        try:
-            payload, definitions = shipping.ship(plan.context, chunk, plan.user_modules)
-        except Exception as error:
-            name = chunk.call.task._name
-            raise SweepError(
-                f"{name} or its arguments cannot be sent to a worker: {error}"
-            ) from error
-        self._start(shipping.run_shipped, payload).add_done_callback(unpack)
+        def kept(token: str, frames: list[Any]) -> list[Any]:
+            shelf.put(token, frames)
+            return []
 
-
-class Processes(_Remote):
-    """Fresh interpreters, as a fork hangs after any parallel torch op. They need no main guard."""
-
-    def __init__(self, workers: int | None) -> None:
-        self.workers = workers or torch.get_num_threads()
-        self._pool = self._new_pool()
-
-    def _new_pool(self) -> Any:
-        import loky
-
-        share = _threads_each(self.workers)
-        limits = dict.fromkeys(
-            ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(share)
+        self._parcels = self._parcels or Parcels(self._plan, shelf.drop, kept)
+        shipment = self._parcels.ship(chunk)
+        paths = {
+            parcel.token: shelf.find(parcel.token) or shelf.put(parcel.token, frames())
+            for parcel, frames in shipment.needs.items()
+        }
+        return lambda grant: shipping.receive(
+            pool.run(shipment.job, paths, grant.devices), shipment.definitions
         )
-        return loky.ProcessPoolExecutor(
-            self.workers, initializer=_start_process, initargs=(os.getpid(),), env=limits
-        )
-
-    def _start(self, function: Callable[[bytes], list[bytes]], payload: bytes) -> Any:
-        import loky
-
-        try:
-            return self._pool.submit(function, payload)
-        except loky.BrokenProcessPool:
-            # A worker crashed, which has failed the cells then running. The others may go on.
-            self._pool = self._new_pool()
-            return self._pool.submit(function, payload)
-
-    def close(self) -> None:
-        self._pool.shutdown(kill_workers=True)
-
-
-class Dask(_Remote):
-    """The workers of a `distributed.Client`. With none given it starts a cluster on this machine."""
-
-    def __init__(self, workers: int | None, client: Any = None) -> None:
-        self._owned, self._running = client is None, set()  # type: ignore[var-annotated]
-        self._client = client or _extras.require("distributed", "dask").Client(
-            n_workers=workers or torch.get_num_threads(),
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=None,
-            set_as_default=False,
-        )
-        self.workers = workers or max(1, sum(self._client.nthreads().values()))
-
-    def _start(self, function: Callable[[bytes], list[bytes]], payload: bytes) -> Any:
-        future = self._client.submit(_on_one_thread, function, payload, pure=False)
-        self._running = {other for other in self._running if not other.done()} | {future}
-        return future
-
-    def close(self) -> None:
-        self._client.cancel(list(self._running))
-        if self._owned:
-            self._client.shutdown()
-
-
-def _on_one_thread(function: Callable[[bytes], list[bytes]], payload: bytes) -> list[bytes]:
-    # Dask runs a task on each core.
-    torch.set_num_threads(1)
-    return function(payload)
-
-
-def _start_process(parent: int) -> None:
-    def exit_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    # Ctrl-C reaches the whole group, and it is for the parent to act on.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-
-
-BY_NAME: dict[str, Callable[[int | None], Executor]] = {
-    "threads": Threads,
-    "processes": Processes,
-    "dask": Dask,
-}

@@ -1,24 +1,32 @@
 """One run: takes what it can from the cache, and computes the rest as their inputs arrive."""
 
+import contextlib
 import queue
+import random
 import time
+import traceback
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..._warn import warn_caller
-from ..errors import CellError
+from ..errors import CellError, SweepError
 from . import assembly, codec
+from .attempts import Timed, TimedOut, inside_a_cell
 from .calls import Call, Vertex
 from .cells import Chunk, Done, Failed
-from .executors import Executor
+from .claims import Claims
+from .executors import Executor, Session
 from .plan import Plan
 from .store import Entry, Store, forgiving_damage
 from .watching import watchable
 
 # A chunk is sized to take about this long, which hides the cost of sending it.
 _CHUNK_SECONDS, _CHUNK_CELLS = 0.1, 4096
+# How often a run that waits looks about it. Another run is not made to wait for a shorter cell.
+_LOOK_SECONDS, _LONG_SECONDS = 0.1, 0.01
+_jitter = random.SystemRandom()
 
 
 @dataclass(eq=False)
@@ -30,6 +38,16 @@ class _Queue:
     unready: int = 0
     ready: deque[int] = field(default_factory=deque)
     chunk: int = 1
+
+
+@dataclass(eq=False)
+class _Flight:
+    """A chunk that is under way."""
+
+    queue: _Queue
+    numbers: list[int]
+    claim: str | None = None
+    started: float = field(default_factory=time.monotonic)
 
 
 class Run:
@@ -56,18 +74,40 @@ class Run:
         self._dependents: dict[int, list[int]] = {}
         self._queues: dict[int, _Queue] = {}
         self._active: set[_Queue] = set()
+        self._tries: dict[int, int] = {}
+        self._retried: set[str] = set()
+        self._claims = Claims(store.path.parent) if store else None
+        # The cells that are ready, but that another run is computing.
+        self._elsewhere: list[int] = []
+        self._next_look = 0.0
         self.missing = self._look_up()
 
-    def finish(self, executor: Executor | None, progress: Any) -> None:
-        self._enqueue()
-        if executor is None:
-            while taken := self._take(1, idle=True):
-                own, numbers = taken
-                self._settle(
-                    own, numbers, self._chunk(own, numbers).run(), time.monotonic(), progress
+    def finish(self, start_workers: Callable[[], Executor], progress: Any) -> None:
+        if self.missing:
+            self._enqueue()
+            # A sweep inside a cell might wait for a cell that waits for it.
+            if inside_a_cell():
+                self._claims = None
+            with contextlib.ExitStack() as stack:
+                session = stack.enter_context(
+                    contextlib.closing(start_workers().session(self.plan))
                 )
-        else:
-            self._finish_on(executor, progress)
+                if self._claims:
+                    stack.callback(self._claims.close)
+                for own in self._queues.values():
+                    session.check(own.call.task)
+                self._finish_in(session, progress)
+        if self.failures and not self.keep_going:
+            raise self.failures[0][1]
+        self.values = [self._errors.get(root) or self._values[root] for root in self.plan.roots]
+
+    def leave_unfinished(self, locate: Callable[[Vertex], dict[str, Any]]) -> None:
+        """In place of `finish`: a root that the cache does not have is a `CellError`."""
+        for root in self.plan.roots:
+            if root not in self._values:
+                node = self.plan.nodes[root]
+                error = CellError(node._call.task._name, "it has not been computed", locate(node))
+                self._errors[root] = error
         self.values = [self._errors.get(root) or self._values[root] for root in self.plan.roots]
 
     def _look_up(self) -> list[int]:
@@ -117,34 +157,33 @@ class Run:
             if not self._waiting[number]:
                 self._make_ready(number)
 
-    def _finish_on(self, executor: Executor, progress: Any) -> None:
-        finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    def _finish_in(self, session: Session, progress: Any) -> None:
+        finished: queue.SimpleQueue[tuple[_Flight, Iterable[Timed]]] = queue.SimpleQueue()
         running = 0
-        while True:
-            # One spare chunk keeps the workers busy. More would make downstream cells queue.
-            while running <= executor.workers and (
-                taken := self._take(executor.workers, not running)
-            ):
-                started = time.monotonic()
-                executor.submit(
-                    self._chunk(*taken),
-                    self.plan,
-                    lambda outcomes, taken=taken, started=started: finished.put(
-                        (*taken, outcomes, started)
-                    ),  # type: ignore[misc]
-                )
-                running += 1
-            if not running:
-                return
-            running -= 1
-            own, numbers, outcomes, started = finished.get()
-            self._settle(own, numbers, outcomes, started, progress)
+        while self._active or running or self._elsewhere:
+            capacity, hits = session.capacity(), self.hits
+            self._look_elsewhere(progress)
+            while running < capacity and (flight := self._take(session, capacity, running)):
+                if self._claim(flight) and (chunk := self._assembled(flight)):
+                    session.submit(chunk, lambda x, flight=flight: finished.put((flight, x)))  # type: ignore[misc]
+                    running += 1
+                    del chunk
+                else:
+                    self._release(flight)
+            progress.update(self.hits - hits)
+            with contextlib.suppress(queue.Empty):
+                wait = running or self._active or self._elsewhere
+                self._settle(*finished.get(timeout=_LOOK_SECONDS if wait else 0), progress)
+                running -= 1
+            for note in session.notes():
+                self._warn_once(note)
 
-    def _take(self, workers: int, idle: bool) -> tuple[_Queue, list[int]] | None:
+    def _take(self, session: Session, workers: int, running: int) -> _Flight | None:
         """The next chunk, from as far downstream as there is one."""
+        fitting = [own for own in self._active if session.fits(own.call.task)]
         # A vectorised call waits for all its cells, unless nothing else could bring them.
-        whole = [own for own in self._active if not (own.call.mapped and own.unready)]
-        candidates = whole or (self._active if idle else ())
+        whole = [own for own in fitting if not (own.call.mapped and own.unready)]
+        candidates = whole or (() if running or self._elsewhere else fitting)
         if not candidates:
             return None
         own = max(candidates, key=lambda own: (own.depth, -own.ready[0]))
@@ -152,7 +191,61 @@ class Run:
         numbers = [own.ready.popleft() for _ in range(count)]
         if not own.ready:
             self._active.remove(own)
-        return own, numbers
+        return _Flight(own, numbers)
+
+    def _claim(self, flight: _Flight) -> bool:
+        """Leave it with the cells that no other run has begun or finished. Whether there are any."""
+        keys, live = self.plan.keys, self.plan.live
+        # A result that carries a gradient is not stored, so no run can wait for it.
+        wanted = [key for number in flight.numbers if (key := keys[number]) and not live[number]]
+        if not (wanted and self._claims and self.store):
+            return True
+        flight.claim, theirs = self._claims.take(wanted)
+        if theirs:
+            self._elsewhere += [number for number in flight.numbers if keys[number] in theirs]
+            flight.numbers = [number for number in flight.numbers if keys[number] not in theirs]
+        if self.store.changed_elsewhere():
+            self._load(flight.numbers)
+            found = [number for number in flight.numbers if number in self._values]
+            flight.numbers = [number for number in flight.numbers if number not in self._values]
+            for number in found:
+                self._pass_on(number)
+        return bool(flight.numbers)
+
+    def _release(self, flight: _Flight) -> None:
+        if self._claims and flight.claim:
+            self._claims.release(flight.claim)
+
+    def _look_elsewhere(self, progress: Any) -> None:
+        """Take back the cells that other runs have finished or given up."""
+        if self._elsewhere and self._claims and time.monotonic() > self._next_look:
+            # Two runs that both gave way must not try again in step.
+            self._next_look = time.monotonic() + _LOOK_SECONDS * _jitter.uniform(0.5, 2)
+            theirs, keys = self._claims.of_others(), self.plan.keys
+            self._put_back([number for number in self._elsewhere if keys[number] not in theirs])
+            self._elsewhere = [number for number in self._elsewhere if keys[number] in theirs]
+            waiting = f"{len(self._elsewhere)} in another run" if self._elsewhere else ""
+            progress.set_postfix_str(waiting, refresh=False)
+
+    def _put_back(self, numbers: list[int]) -> None:
+        for number in reversed(numbers):
+            self._active.add(own := self._queue_of(number))
+            own.ready.appendleft(number)
+
+    def _assembled(self, flight: _Flight) -> Chunk | None:
+        """Its chunk, without any cell whose arguments cannot be put together. Such a cell fails."""
+        with contextlib.suppress(Exception):
+            return self._chunk(flight.queue, flight.numbers)
+        for number in flight.numbers:
+            try:
+                self._chunk(flight.queue, [number])
+            except Exception as error:
+                cause = str(error) if isinstance(error, SweepError) else traceback.format_exc()
+                self._fail(number, Failed(cause, error))
+                if not self.keep_going:
+                    raise self._errors[number] from error
+        flight.numbers = [number for number in flight.numbers if number not in self._errors]
+        return self._chunk(flight.queue, flight.numbers) if flight.numbers else None
 
     def _chunk(self, own: _Queue, numbers: list[int]) -> Chunk:
         values, number_of, nodes = self._values, self.plan.number, self.plan.nodes
@@ -172,36 +265,72 @@ class Run:
             ]
         return Chunk(own.call, rows, live, watchable(self.plan.reached[id(own.call.task)]))
 
-    def _settle(
-        self,
-        own: _Queue,
-        numbers: list[int],
-        outcomes: Iterable[Done | Failed],
-        started: float,
-        progress: Any,
-    ) -> None:
-        count, first_failure = 0, len(self.failures)
-        for count, outcome in enumerate(outcomes, 1):
-            if isinstance(outcome, Done):
-                self._succeed(numbers[count - 1], outcome)
-            else:
-                self._fail(numbers[count - 1], outcome)
-        if len(self.failures) > first_failure and not self.keep_going:
-            raise self.failures[first_failure][1]
-        if count < len(numbers):
-            own.ready.extendleft(reversed(numbers[count:]))
-            self._active.add(own)
-        fitting = _CHUNK_SECONDS * count / max(time.monotonic() - started, 1e-9)
+    def _settle(self, flight: _Flight, outcomes: Iterable[Timed], progress: Any) -> None:
+        own, numbers, again = flight.queue, flight.numbers, []
+        count, longest, stopping = 0, 0.0, None
+        try:
+            for count, timed in enumerate(outcomes, 1):
+                number = numbers[count - 1]
+                if timed is None:
+                    again.append(number)
+                    continue
+                outcome, seconds = timed
+                if seconds > longest:
+                    longest = seconds
+                if isinstance(outcome, Done):
+                    self._succeed(number, outcome, seconds)
+                elif self._may_retry(number, outcome):
+                    again.append(number)
+                else:
+                    self._fail(number, outcome)
+                    # A time-out is there to let the other cells go on.
+                    if not (self.keep_going or stopping or type(outcome) is TimedOut):
+                        stopping = self._errors[number]
+        finally:
+            if isinstance(outcomes, Generator):
+                outcomes.close()
+        if stopping:
+            raise stopping
+        seconds = time.monotonic() - flight.started
+        # A run that waits for these cells must find them once the claim is gone.
+        if flight.claim and longest * (count if own.call.mapped else 1) > _LONG_SECONDS:
+            self._commit()
+        self._release(flight)
+        self._put_back([*again, *numbers[count:]])
+        fitting = _CHUNK_SECONDS * count / max(seconds, 1e-9)
         own.chunk = int(max(1, min(fitting, 4 * own.chunk, _CHUNK_CELLS)))
-        progress.update(count)
+        progress.update(count - len(again))
 
-    def _succeed(self, number: int, done: Done) -> None:
+    def _commit(self) -> None:
+        store, self.store = self.store, None
+        if store:
+            with forgiving_damage():
+                store.flush()
+                self.store = store
+
+    def _may_retry(self, number: int, failed: Failed) -> bool:
+        task = self.plan.nodes[number]._call.task
+        if failed.fatal or not task._retries:
+            return False
+        tries = self._tries[number] = self._tries.get(number, 0) + 1
+        if tries <= task._retries and task._name not in self._retried:
+            self._retried.add(task._name)
+            lines = failed.traceback.strip().splitlines()
+            cause = lines[-1] if lines[0].startswith("Traceback") else lines[0].partition(";")[0]
+            warn_caller(f"a cell of {task._name} failed, and is tried again: {cause}")
+        return tries <= task._retries
+
+    def _succeed(self, number: int, done: Done, seconds: float) -> None:
         self.computed += 1
         self._values[number], key = done.value, self.plan.keys[number]
         if done.attached:
             self._attached.add(number)
         elif self.store and key:
             self._store(self.store, key, self.plan.nodes[number]._call.task._name, done.value)
+        self._pass_on(number)
+
+    def _pass_on(self, number: int) -> None:
+        """Let go of the inputs of a cell that has its value, and wake those that wait for it."""
         for source in self.plan.inputs(number):
             self._uses[source] -= 1
             if not self._uses[source]:
@@ -224,7 +353,9 @@ class Run:
 
     def _fail(self, number: int, failed: Failed) -> None:
         node = self.plan.nodes[number]
-        error = CellError(node._call.task._name, failed.traceback)
+        tries = self._tries.get(number, 1)
+        last = f"on the last of {tries} tries, " if tries > 1 else ""
+        error = CellError(node._call.task._name, last + failed.traceback)
         error.__cause__ = failed.error
         self.failures.append((node, error))
         if failed.fatal:

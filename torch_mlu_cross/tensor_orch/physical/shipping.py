@@ -1,24 +1,33 @@
 """Pickles work for another process, and runs it there."""
 
+import contextlib
 import functools
 import importlib
 import io
 import marshal
+import os
 import pickle
 import sys
 import threading
-from collections.abc import Iterable
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 import torch
 
-from . import codec, origins
-from .cells import Chunk, Done, Failed
-from .context import Context
+from . import codec, origins, shelf
+from .attempts import Timed, attempt
+from .cells import Done, Failed
+from .watching import SCALARS
 
-_registry = threading.Lock()
+# From this size a value is a parcel, and from the next a tensor in a parcel is mapped, not copied.
+LARGE_BYTES, _FRAME_BYTES = 1 << 20, 1 << 14
+# In a worker, by token: a parcel's file, its value, and the user's definitions in it.
+_opened: dict[str, tuple[str, Any, list[Any]]] = {}
+_registry, _opening = threading.Lock(), threading.Lock()
 _Memoised = type(functools.cache(abs))
 _LOST_GRADIENT = (
     "its inputs require gradients, which cannot flow between processes: use the serial or threads "
@@ -26,15 +35,74 @@ _LOST_GRADIENT = (
 )
 
 
-class _Pickler(cloudpickle.Pickler):
-    """`places` has, by id, the position of each class and function in a list that the reader has."""
+class Job(NamedTuple):
+    """A pickled chunk of so many `cells`, and the `tokens` of its parcels."""
 
-    def __init__(self, file: io.BytesIO, places: dict[int, int]) -> None:
-        super().__init__(file)
-        self.places = places
+    payload: bytes
+    tokens: tuple[str, ...]
+    cells: int
+    vectorized: bool
+    timeout: float | None
+
+    def failing(self, failed: Failed, cell: int | None, at_once: bool = False) -> list[Any]:
+        """A reply in which one cell has failed. If which is not known, they are tried one by one."""
+        if self.vectorized:
+            return [(failed, 0)] * self.cells
+        if cell is None and self.cells > 1 and not at_once:
+            return []
+        return [*[None] * (cell or 0), (failed, 0)]
+
+
+class Reference:
+    """It is unpickled as the value of a parcel."""
+
+    def __init__(self, token: str) -> None:
+        self.token = token
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _parcel, (self.token,)
+
+
+class TooLargeError(Exception):
+    """A pickle has passed its limit."""
+
+
+class _Limited(io.BytesIO):
+    limit: int | None = None
+
+    def write(self, data: Any) -> int:
+        if self.limit and self.tell() + memoryview(data).nbytes > self.limit:
+            raise TooLargeError
+        return super().write(data)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """`places` has, by id, the position of each class and function in a list that the reader has.
+
+    `frames` takes buffers out of the pickle, and `token_of` makes parcels of large arrays.
+    """
+
+    def __init__(
+        self,
+        file: io.BytesIO,
+        places: dict[int, int],
+        frames: list[Any] | None = None,
+        token_of: Callable[[Any], str] | None = None,
+    ) -> None:
+        def in_band(buffer: pickle.PickleBuffer) -> bool:
+            if frames is None or buffer.raw().nbytes < _FRAME_BYTES:
+                return True
+            frames.append(np.frombuffer(buffer.raw(), np.uint8))
+            return False
+
+        super().__init__(file, 5, in_band)
+        self.places, self.frames, self.token_of = places, frames, token_of
         self.definitions: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
+        large = type(value) is np.ndarray and value.nbytes >= LARGE_BYTES
+        if large and self.token_of and not value.dtype.hasobject:
+            return _parcel, (self.token_of(value),)
         if isinstance(value, type | FunctionType):
             if id(value) in self.places:
                 return _original, (self.places[id(value)],)
@@ -45,6 +113,12 @@ class _Pickler(cloudpickle.Pickler):
         # torch's own way is ten times slower, sends the whole storage behind a slice, and drops .grad.
         if codec.is_plain_tensor(value):
             grad = value.grad if value.is_leaf else None
+            if self.token_of and value.nbytes >= LARGE_BYTES:
+                return _view, (Reference(self.token_of(value)), value.requires_grad, grad)
+            if self.frames is not None and value.nbytes >= _FRAME_BYTES:
+                layout = (value.dtype, tuple(value.shape), str(value.device))
+                data = pickle.PickleBuffer(codec.tensor_bytes(value))
+                return _over, (data, *layout, value.requires_grad, grad)
             return _tensor, (codec.encode(value), value.requires_grad, grad)
         if type(value) is torch.nn.Parameter and value.grad is not None:
             return _with_grad, (*value.__reduce_ex__(4)[:2], value.grad)
@@ -68,8 +142,8 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, definitions: list[Any]) -> None:
-        super().__init__(io.BytesIO(data))
+    def __init__(self, frames: list[Any], definitions: list[Any]) -> None:
+        super().__init__(io.BytesIO(frames[0]), buffers=frames[1:])
         self.definitions = definitions
 
     def find_class(self, module: str, name: str) -> Any:
@@ -77,16 +151,14 @@ class _Unpickler(pickle.Unpickler):
         return self.definitions.__getitem__ if found is _original else found
 
 
-def dumps(value: Any, places: dict[int, int] | None = None) -> bytes:
-    _Pickler(buffer := io.BytesIO(), places or {}).dump(value)
+def dumps(value: Any) -> bytes:
+    _Pickler(buffer := io.BytesIO(), {}).dump(value)
     return buffer.getvalue()
 
 
-def ship(context: Context, chunk: Chunk, user_modules: Iterable[str]) -> tuple[bytes, list[Any]]:
-    """The payload for `run_shipped`, and the user's classes and functions in it, for `receive`.
-
-    The user's modules go by value. A worker's own import might not be what the key describes.
-    """
+@contextlib.contextmanager
+def by_value(user_modules: Iterable[str]) -> Iterator[None]:
+    """For `pack`. A worker's own import of these modules might not be what the key describes."""
     with _registry:
         already = cloudpickle.list_registry_pickle_by_value()
         modules = [
@@ -97,44 +169,134 @@ def ship(context: Context, chunk: Chunk, user_modules: Iterable[str]) -> tuple[b
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:
-            pickler = _Pickler(buffer := io.BytesIO(), {})
-            pickler.dump((context, chunk))
-            # The pickler remembers what it has written, so these are references to the same objects.
-            pickler.dump(definitions := list(pickler.definitions))
+            yield
         finally:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)
-    return buffer.getvalue(), definitions
 
 
-def receive(outcome: bytes, definitions: list[Any]) -> Done | Failed:
+def pack(
+    value: Any,
+    token_of: Callable[[Any], str] | None,
+    limit: int | None = None,
+    in_frames: bool = False,
+) -> tuple[list[Any], list[Any]]:
+    """A pickle and any buffers that go with it, and the user's classes and functions in it."""
+    file, frames = _Limited(), []  # type: ignore[var-annotated]
+    file.limit, pickler = limit, _Pickler(file, {}, frames if in_frames else None, token_of)
+    pickler.dump(value)
+    # The pickler remembers what it has written, so these are references to the same objects.
+    pickler.dump(definitions := list(pickler.definitions))
+    return [file.getvalue(), *frames], definitions
+
+
+def array_frames(array: Any) -> list[Any]:
+    """Those of the parcel for an array or a tensor. If it is contiguous they share its memory."""
+    if isinstance(array, torch.Tensor):
+        array = array.detach()
+    elif not (array.flags.c_contiguous or array.flags.f_contiguous):
+        array = array.copy()
+    return pack(array, None, in_frames=True)[0]
+
+
+def run_job(
+    job: Job,
+    paths: dict[str, str],
+    mark: Callable[[int, bool], None] = lambda cell, running: None,
+    whole_process: bool = True,
+) -> list[Any]:
+    """The reply, for `receive`. `mark` hears which cell it is at, and whether that is running."""
+    try:
+        forget_dropped()
+        with _opening:
+            for token in job.tokens:
+                if token not in _opened:
+                    _opened[token] = (paths[token], *_unpack(shelf.mapped(paths[token])))
+        (context, head, rows, live), definitions = _unpack([job.payload])
+    except Exception:
+        failed = Failed(f"its worker could not load it:\n{traceback.format_exc()}")
+        return job.failing(failed, None)
+    definitions += [definition for token in job.tokens for definition in _opened[token][2]]
+    places = {id(definition): place for place, definition in enumerate(definitions)}
+    reply: list[Any] = []
+    outcomes = attempt(head._replace(rows=rows, live=live), whole_process)
+    with context.applied(), contextlib.closing(outcomes):
+        mark(0, True)
+        for timed in outcomes:
+            assert timed
+            outcome, seconds = timed
+            if type(outcome) is Done and type(outcome.value) in SCALARS:
+                reply.append(timed)
+            else:
+                mark(len(reply), False)
+                reply.append((_returned(outcome, places), seconds))
+                if not job.vectorized and _has_large_frames(reply[-1][0]):
+                    break
+            mark(min(len(reply), job.cells - 1), True)
+    mark(len(reply) - 1, False)
+    return reply
+
+
+def forget_dropped() -> None:
+    """In a worker: let go of the parcels whose files have been removed."""
+    with _opening:
+        for token in [token for token, (path, *_) in _opened.items() if not os.path.exists(path)]:
+            del _opened[token]
+
+
+def receive(reply: list[Any], definitions: list[Any]) -> list[Timed]:
     """Classes and functions come back as the originals.
 
     A copy of a class would replace the methods of the original with ones whose globals are frozen.
     """
-    return _Unpickler(outcome, definitions).load()
+    for at, timed in enumerate(reply):
+        if timed and type(timed[0]) is list:
+            try:
+                outcome = _Unpickler(timed[0], definitions).load()
+            except Exception as error:
+                outcome = Failed(f"its result cannot be loaded from the worker: {error!r}", error)
+            reply[at] = outcome, timed[1]
+    return reply
 
 
-def run_shipped(payload: bytes) -> list[bytes]:
-    """Each outcome is pickled by itself, so that one which cannot be fails alone."""
-    context: Context
-    chunk: Chunk
-    unpickler = pickle.Unpickler(io.BytesIO(payload))
-    (context, chunk), definitions = unpickler.load(), unpickler.load()
-    places = {id(definition): place for place, definition in enumerate(definitions)}
-    with context.applied():
-        return [_returned(outcome, places) for outcome in chunk.run()]
+def _unpack(frames: list[Any]) -> tuple[Any, list[Any]]:
+    unpickler = pickle.Unpickler(io.BytesIO(frames[0]), buffers=frames[1:])
+    return unpickler.load(), unpickler.load()
 
 
-def _returned(outcome: Done | Failed, places: dict[int, int]) -> bytes:
+def _returned(outcome: Done | Failed, places: dict[int, int]) -> Failed | list[Any]:
+    """Each value is pickled by itself, into frames, so that one which cannot be fails alone."""
     if isinstance(outcome, Failed):
-        return dumps(outcome._replace(error=None))
+        return outcome._replace(error=None)
     if outcome.attached:
-        return dumps(Failed(_LOST_GRADIENT))
+        return Failed(_LOST_GRADIENT)
     try:
-        return dumps(outcome, places)
+        frames: list[Any] = []
+        _Pickler(file := io.BytesIO(), places, frames).dump(outcome)
+        # The next cell may use a buffer again. One that is large is not copied, but sent at once.
+        return [file.getvalue(), *(f if f.nbytes >= LARGE_BYTES else f.copy() for f in frames)]
     except Exception as error:
-        return dumps(Failed(f"its result cannot be sent back from the worker: {error}"))
+        return Failed(f"its result cannot be sent back from the worker: {error}")
+
+
+def _has_large_frames(returned: Failed | list[Any]) -> bool:
+    return type(returned) is list and any(frame.nbytes >= LARGE_BYTES for frame in returned[1:])
+
+
+def _parcel(token: str) -> Any:
+    return _opened[token][1]
+
+
+def _view(whole: torch.Tensor, requires_grad: bool, grad: Any) -> Any:
+    return _with_grad(whole.detach().requires_grad_, (requires_grad,), grad)
+
+
+def _over(
+    data: Any, dtype: torch.dtype, shape: tuple[int, ...], device: str, *gradient: Any
+) -> Any:
+    """A tensor on this buffer, if that is mapped. Otherwise it gets memory that torch may resize."""
+    flat = torch.frombuffer(data, dtype=dtype)
+    return _view(flat.view(shape).to(device, copy=not shelf.is_mapped(flat.data_ptr())), *gradient)
 
 
 def _original(place: int) -> Any:

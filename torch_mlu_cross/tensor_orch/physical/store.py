@@ -90,6 +90,7 @@ class Store:
             )
             try:
                 self._prepare()
+                self._opened_version = self._data_version()
             except BaseException:
                 self._database.close()
                 raise
@@ -167,6 +168,15 @@ class Store:
             self._database.executemany(f"REPLACE INTO cells VALUES (?{', ?' * 9})", cells)
             self._database.executemany("REPLACE INTO parts VALUES (?, ?, ?)", parts)
             self._database.executemany("REPLACE INTO notes VALUES (?, ?)", notes)
+
+    def changed_elsewhere(self) -> bool:
+        """Whether another run has written to it since it was opened."""
+        with contextlib.suppress(DamagedError), self._explained():
+            return self._data_version() != self._opened_version
+        return False
+
+    def _data_version(self) -> int:
+        return self._database.execute("PRAGMA data_version").fetchone()[0]
 
     def summary(self) -> list[tuple[str, int, int, float]]:
         """For each function: its cells, their bytes, and when one was last used."""
