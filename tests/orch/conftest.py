@@ -3,6 +3,7 @@ import contextvars
 import pytest
 
 from torch_mlu_cross import tensor_orch as orch
+from torch_mlu_cross.tensor_orch.physical.cluster import LOOPBACK_CLUSTER
 
 
 @pytest.fixture(autouse=True)
@@ -13,9 +14,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="package")
 def dask_client():
     distributed = pytest.importorskip("distributed")
-    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     with (
-        distributed.LocalCluster(n_workers=2, **options) as cluster,
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **LOOPBACK_CLUSTER) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
         yield client

@@ -24,7 +24,18 @@ from .resources import Allotment
 
 _ASK_SECONDS, _PATIENCE_SECONDS, _MOST_SENDS = 1.0, 30.0, 20
 # `dask worker`, whose processes, unlike a `LocalCluster`'s, do not import the user's main module.
-_WORKER_COMMAND = [sys.executable, "-m", "distributed.cli.dask_worker"]
+LOOPBACK_WORKER = [
+    *(sys.executable, "-m", "distributed.cli.dask_worker", "--host", "127.0.0.1"),
+    # Even with no dashboard it serves HTTP, and by default on every interface.
+    *("--no-dashboard", "--dashboard-address", "127.0.0.1:0"),
+]
+LOOPBACK_CLUSTER = {
+    "host": "127.0.0.1",
+    "protocol": "tcp://",
+    "dashboard_address": None,
+    # The scheduler serves HTTP too, by default on a port that a second run would find taken.
+    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+}
 
 
 class Dask:
@@ -57,8 +68,9 @@ class Dask:
     def _start_cluster(self) -> None:
         import dask.config
 
-        options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-        cluster = self._stack.enter_context(self.distributed.LocalCluster(n_workers=0, **options))
+        cluster = self._stack.enter_context(
+            self.distributed.LocalCluster(n_workers=0, threads_per_worker=1, **LOOPBACK_CLUSTER)
+        )
         self.client = self._stack.enter_context(
             self.distributed.Client(cluster, set_as_default=False)
         )
@@ -67,9 +79,9 @@ class Dask:
             "DASK_LOGGING__DISTRIBUTED": "error",
             "PYTHONPATH": os.pathsep.join(sys.path),
         }
-        flags = f"--nworkers {self.workers} --nthreads 1 --host 127.0.0.1 --no-dashboard"
+        flags = f"--nworkers {self.workers} --nthreads 1 --death-timeout 60".split()
         self._process = subprocess.Popen(
-            [*_WORKER_COMMAND, cluster.scheduler_address, *flags.split(), "--death-timeout", "60"],
+            [*LOOPBACK_WORKER, cluster.scheduler_address, *flags],
             env=os.environ | environment,
             stdin=subprocess.DEVNULL,
             # Ctrl-C is for the caller to act on. The workers leave when its scheduler does.
