@@ -1,6 +1,7 @@
 """One run: takes what it can from the cache, and computes the rest as their inputs arrive."""
 
 import contextlib
+import math
 import queue
 import random
 import time
@@ -79,7 +80,7 @@ class Run:
         self._claims = Claims(store.path.parent) if store else None
         # The cells that are ready, but that another run is computing.
         self._elsewhere: list[int] = []
-        self._next_look = 0.0
+        self._next_look, self._latency = 0.0, math.inf
         self.missing = self._look_up()
 
     def finish(self, start_workers: Callable[[], Executor], progress: Any) -> None:
@@ -267,7 +268,7 @@ class Run:
 
     def _settle(self, flight: _Flight, outcomes: Iterable[Timed], progress: Any) -> None:
         own, numbers, again = flight.queue, flight.numbers, []
-        count, longest, stopping = 0, 0.0, None
+        count, busy, stopping = 0, 0.0, None
         try:
             for count, timed in enumerate(outcomes, 1):
                 number = numbers[count - 1]
@@ -275,8 +276,7 @@ class Run:
                     again.append(number)
                     continue
                 outcome, seconds = timed
-                if seconds > longest:
-                    longest = seconds
+                busy += seconds
                 if isinstance(outcome, Done):
                     self._succeed(number, outcome, seconds)
                 elif self._may_retry(number, outcome):
@@ -293,11 +293,13 @@ class Run:
             raise stopping
         seconds = time.monotonic() - flight.started
         # A run that waits for these cells must find them once the claim is gone.
-        if flight.claim and longest * (count if own.call.mapped else 1) > _LONG_SECONDS:
+        if flight.claim and busy > _LONG_SECONDS * (1 if own.call.mapped else count):
             self._commit()
         self._release(flight)
         self._put_back([*again, *numbers[count:]])
-        fitting = _CHUNK_SECONDS * count / max(seconds, 1e-9)
+        # On a distant cluster even an empty chunk takes longer than `_CHUNK_SECONDS`.
+        self._latency = min(self._latency, seconds - busy)
+        fitting = max(_CHUNK_SECONDS, 4 * self._latency) * count / max(seconds, 1e-9)
         own.chunk = int(max(1, min(fitting, 4 * own.chunk, _CHUNK_CELLS)))
         progress.update(count - len(again))
 

@@ -70,7 +70,7 @@ class Shelf:
         path, sizes = os.path.join(folder, token), [memoryview(frame).nbytes for frame in frames]
         try:
             with open(path + ".part", "wb") as file:
-                for frame in (np.array([len(sizes), *sizes], np.int64), *frames):
+                for frame in (np.array([len(sizes), *sizes], np.int64).tobytes(), *frames):
                     file.write(bytes(-file.tell() % _ALIGNMENT))
                     file.write(frame)
         except BaseException:
