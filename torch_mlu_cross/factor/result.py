@@ -102,8 +102,8 @@ class Result(Values):
 
     @functools.cached_property
     def violation(self) -> Any:
-        rows = self._outcome.evaluation.residuals[:, self._solution.problem.hard_rows]
-        return self._shaped(np.abs(rows).max(1, initial=0))
+        found = self._outcome.violation
+        return self._shaped(np.zeros(len(self._outcome.reasons)) if found is None else found)
 
     @functools.cached_property
     def clearance(self) -> Any:

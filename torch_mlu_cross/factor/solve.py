@@ -15,7 +15,6 @@ from .model.values import Snapshot
 from .problem.contents import Contents
 from .problem.problem import Problem
 from .solver import diagnosis, digits, fit, gauge, implicit, linear
-from .solver.constrained.stopping import broken_rows
 from .solver.descent import Outcome, descend
 from .solver.options import Options
 from .starts.choice import mix
@@ -156,7 +155,7 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
         options = changed(options, wary=True)
     outcome = descend(problem, start, options)
 
-    initial_cost = outcome.history[0]
+    initial_cost = outcome.history[0] if outcome.start_cost is None else outcome.start_cost
     if options.initialize and not options.robust and options.max_iterations:
         outcome = past_doubt(problem, given, start, outcome, options)
     if start is not given:
@@ -167,21 +166,14 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
         notes.append("went on by QR, as the normal equations were too badly conditioned")
     quality = fit.Fit.of(problem, outcome.evaluation)
     notes += diagnosis.scene_notes(problem, outcome.state) + fit.notes(problem, quality)
-    if problem.is_opaque and not problem.is_constrained and outcome.evaluation.jacobian is None:
+    if problem.is_opaque and outcome.evaluation.jacobian is None:
         # For a covariance. By the time one is asked for, a user's closure may have moved on.
         outcome = outcome._replace(evaluation=problem.evaluate(outcome.state, jacobian=True))
-    met = _constraints_met(problem, outcome, options)
+    met = np.ones(problem.form.graphs, bool) if outcome.met is None else outcome.met
     dtype = problem.form.dtype
     return Solution(
         problem, outcome.state, dtype, outcome, initial_cost, quality, met, notes, rejected
     )
-
-
-def _constraints_met(problem: Problem, outcome: Outcome, options: Options) -> np.ndarray:
-    if not problem.is_constrained or outcome.rounding is None:
-        return np.full(problem.form.graphs, not problem.is_constrained)
-    broken = broken_rows(outcome.evaluation, outcome.rounding, options.constraint_tolerance)  # type: ignore[arg-type]
-    return ~np.asarray(broken.any(1))
 
 
 def _no_worse_than_given(

@@ -1,4 +1,4 @@
-"""Equality constraints in a linear problem, by an augmented Lagrangian.
+"""The constraints that are active at a solution, as equalities of the linear problem there.
 
 The constraints' rows A enter the elimination with heavy weights W, which gives K = H + A'W^2A the
 pattern of an ordinary graph. A penalty alone would give way. The multipliers take that load off
@@ -22,10 +22,12 @@ _MOST_ROUNDS = 100
 Operator = Callable[[np.ndarray], np.ndarray]
 
 
-def row_weights(problem: Problem, jacobian: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def row_weights(
+    problem: Problem, jacobian: np.ndarray, ratio: float = PENALTY_RATIO
+) -> tuple[np.ndarray, np.ndarray]:
     """W for the hard rows and 1 for the others, and the diagonal D of the cost's own J'J.
 
-    `W^2 = PENALTY_RATIO / (a D^-1 a')` for the row a.
+    `W^2 = ratio / (a D^-1 a')` for the row a.
     """
     pattern, hard, squares = problem.structure.pattern, problem.hard_rows, jacobian**2
     columns = problem.parts.columns
@@ -33,7 +35,7 @@ def row_weights(problem: Problem, jacobian: np.ndarray) -> tuple[np.ndarray, np.
     typical = columns.spread(columns.geometric_mean(diagonal))
     diagonal = np.where(diagonal > 0, np.maximum(diagonal, LEAST_CURVATURE * typical), typical)
     compliance = products.times(pattern, squares, 1 / diagonal)
-    return np.where(hard & (compliance > 0), np.sqrt(PENALTY_RATIO / compliance), 1.0), diagonal
+    return np.where(hard & (compliance > 0), np.sqrt(ratio / compliance), 1.0), diagonal
 
 
 def scale_rows(pattern: Pattern, values: np.ndarray, scale: np.ndarray) -> np.ndarray:

@@ -3,6 +3,9 @@
 Cholesky's error is about epsilon times the square of J's condition number. Where that is too much
 the factor comes from QR, twice: once from J, and once from J with its entries off by their rounding.
 A covariance is returned only if the two agree.
+
+Active constraints are rows with heavy weights. The inverse is then off by a term in the reciprocal of
+the weight, which two weights eliminate (Richardson's extrapolation).
 """
 
 import functools
@@ -19,6 +22,12 @@ from .linear import QR, Cholesky, LinearSolver
 
 # The bound on Cholesky's error has to be this far below the tolerance, being only a rough one.
 _MARGIN = 0.3
+# The heaviest penalty ratio. Beyond it the rounding of constraints that repeat would hold things.
+_HEAVIEST = {torch.float64: 1e14, torch.float32: 1e8}
+# Between the two weights of an extrapolation.
+_LIGHTER = 100
+# A variance is zero if all but this share of it came from the constraints giving way.
+_PINNED = 1e-3
 
 
 class Covariances:
@@ -28,14 +37,12 @@ class Covariances:
     """
 
     def __init__(self, problem: Problem, outcome: Outcome) -> None:
-        if problem.is_constrained:
-            raise GraphError("covariances are not available for a graph with hard constraints")
         self._problem, self._tolerance = problem, TOLERANCE[problem.form.dtype]
         with np.errstate(all="ignore"):
             here = outcome.evaluation
             if here.jacobian is None:
                 here = problem.evaluate(here.state, jacobian=True)
-            self._inverses = [_Inverse(solver) for solver in self._solvers(here)]
+            self._inverses = self._inverses_at(here)
         solver = self._inverses[0].solver
         self._singular = (solver.forced_damping > 0).any(1) | (solver.weakest == 0).any(1)
         if self._singular.all():
@@ -57,16 +64,20 @@ class Covariances:
         found = [inverse.by_solves(scalars)[:, None] for inverse in self._inverses]
         return self._checked(found, scalars[None])[:, 0]
 
-    def _solvers(self, here: Evaluation) -> list[LinearSolver]:
-        problem = self._problem
-        solver, epsilon = Cholesky(problem, here), torch.finfo(problem.form.dtype).eps
-        condition = condition_number(solver, here)
-        error = np.finfo(np.float64).eps * condition**2 + epsilon * condition
-        if not ((error > _MARGIN * self._tolerance) | solver.is_unsure.any(1)).any():
-            return [solver]
+    def _inverses_at(self, here: Evaluation) -> list["_Inverse"]:
+        problem, epsilon = self._problem, torch.finfo(self._problem.form.dtype).eps
+        if not problem.is_constrained:
+            solver = Cholesky(problem, here)
+            condition = condition_number(solver, here)
+            error = np.finfo(np.float64).eps * condition**2 + epsilon * condition
+            if not ((error > _MARGIN * self._tolerance) | solver.is_unsure.any(1)).any():
+                return [_Inverse(solver)]
         assert here.jacobian is not None
-        off = perturbed(here.jacobian, epsilon, np.random.default_rng(0))
-        return [QR(problem, here), QR(problem, here._replace(jacobian=off))]
+        off = here._replace(jacobian=perturbed(here.jacobian, epsilon, np.random.default_rng(0)))
+        if not problem.is_constrained:
+            return [_Inverse(QR(problem, here)), _Inverse(QR(problem, off))]
+        ratio = _HEAVIEST[problem.form.dtype]
+        return [_Extrapolated(problem, here, ratio), _Extrapolated(problem, off, 0.1 * ratio)]
 
     def _disagreement(self, found: list[np.ndarray]) -> np.ndarray:
         """(graphs, variables): where the two differ by more than the tolerance, as correlations."""
@@ -115,3 +126,24 @@ class _Inverse:
     @functools.cached_property
     def _selected(self) -> SelectedInverse:
         return SelectedInverse(self.solver.triangle)
+
+
+class _Extrapolated(_Inverse):
+    """The same in the limit of infinite weights on the constraints."""
+
+    def __init__(self, problem: Problem, here: Evaluation, ratio: float) -> None:
+        super().__init__(QR(problem, here, penalty_ratio=ratio))
+        self._lighter = _Inverse(QR(problem, here, penalty_ratio=ratio / _LIGHTER))
+
+    def selected(self, scalars: np.ndarray) -> np.ndarray:
+        return self._limit(super().selected(scalars), self._lighter.selected(scalars))
+
+    def by_solves(self, scalars: np.ndarray) -> np.ndarray:
+        return self._limit(super().by_solves(scalars), self._lighter.by_solves(scalars))
+
+    @staticmethod
+    def _limit(heavy: np.ndarray, light: np.ndarray) -> np.ndarray:
+        limit = heavy - (light - heavy) / (_LIGHTER - 1)
+        left, whole = (np.einsum("...ii->...i", x) for x in (limit, heavy))
+        pinned = np.abs(left) < _PINNED * whole
+        return np.where(pinned[..., None] | pinned[..., None, :], 0.0, limit)

@@ -11,12 +11,12 @@ from ..errors import UnderconstrainedError, listed
 from ..model.table import State
 from ..problem.problem import Evaluation, Problem
 from . import linear, weak_points
-from .descent import Outcome
 from .free_motions import free_motions
+from .outcome import Outcome
 from .pivots import SUSPICIOUS
 
-# The constraints' weights lower every pivot's share, by up to `augmented.PENALTY_RATIO`.
-_SUSPICIOUS_UNDER_CONSTRAINTS = 1e-12
+# The constraints' weights lower every pivot's share, by up to `pivots.PENALTY_RATIO`.
+SUSPICIOUS_UNDER_CONSTRAINTS = 1e-12
 _ROUNDS = 30
 # A variable takes part in a null direction of length 1 if one of its entries is above this.
 _INVOLVED = 1e-6
@@ -54,7 +54,7 @@ def check(problem: Problem, outcome: Outcome) -> None:
     solver, columns = outcome.solver, problem.structure.columns
     if solver is None:
         return
-    limit = _SUSPICIOUS_UNDER_CONSTRAINTS if problem.is_constrained else SUSPICIOUS
+    limit = SUSPICIOUS_UNDER_CONSTRAINTS if problem.is_constrained else SUSPICIOUS
     suspicious = (solver.forced_damping > 0) | (solver.weakest < limit)
     if not np.count_nonzero(suspicious):
         return
@@ -66,7 +66,10 @@ def check(problem: Problem, outcome: Outcome) -> None:
     outcome.reasons[unsure] = "failed"
     outcome.messages[unsure] = f"the problem is too badly conditioned for {solver.name}"
     with problem.stopwatch("elimination"):
-        here = problem.evaluate(outcome.state, jacobian=True)
+        if problem.is_constrained and outcome.rounding:
+            here = outcome.rounding.evaluation
+        else:
+            here = problem.evaluate(outcome.state, jacobian=True)
         loose = _undetermined(problem, here, suspicious)
     for graph in np.flatnonzero(loose.any(1)).tolist():
         names = columns.labels(np.flatnonzero(columns.any_of(loose[graph])))

@@ -4,6 +4,7 @@ The two are kept apart because J'J, once formed, has lost half the digits that J
 """
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from ..model.table import State
 from ..problem.batch import FactorBatch
 from ..problem.compiled_batch import compiled
 from ..problem.problem import Problem
+from ..problem.torch_evaluator import store_blocks
+from ..sparse.block_rows import Pattern
 
 
 def row_weights(batch: FactorBatch, residuals: Tensor) -> Tensor:
@@ -59,3 +62,23 @@ def of_batch(batch: FactorBatch, state: State, multiplier: Tensor | None) -> Ten
     pull = torch.func.vjp(torch.func.grad(term), steps)[1]
     rows = torch.eye(len(steps), dtype=steps.dtype, device=steps.device)
     return torch.vmap(pull)(rows[..., None, None].expand(-1, *steps.shape))[0]
+
+
+def square_rows(problem: Problem) -> tuple[Pattern, np.ndarray]:
+    """A pattern with each factor's S as a block row, and the `VAL` of rows of the identity there.
+
+    The sum of the factors' S is the identity's transpose times theirs.
+    """
+    widths = [sum(batch.widths) for batch in problem.batches]
+    heights = np.repeat(widths, [len(batch) for batch in problem.batches]).astype(np.int32)
+    identity = as_values(problem, [torch.eye(width)[..., None, None] for width in widths])
+    return replace(problem.structure.pattern, heights=heights), identity
+
+
+def as_values(problem: Problem, matrices: list[Tensor]) -> np.ndarray:
+    """A `VAL` from a square (widths, widths, graphs, factors) tensor, which may broadcast, for each batch."""
+    sizes = [len(batch) * sum(batch.widths) ** 2 for batch in problem.batches]
+    values = torch.empty(problem.form.graphs, sum(sizes), dtype=torch.float64, device="cpu")
+    for batch, matrix, own in zip(problem.batches, matrices, values.split(sizes, 1), strict=True):
+        store_blocks(matrix.cpu(), batch.widths, own.view(len(own), len(batch), -1))
+    return values.numpy()

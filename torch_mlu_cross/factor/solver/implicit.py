@@ -31,7 +31,7 @@ from .sensitivity import Sensitivity
 
 def is_wanted(problem: Problem, given: State) -> bool:
     """Whether the solution depends on any tensor that requires a gradient."""
-    tensors = (x for batch in problem.batches for x in _sources(batch, given))
+    tensors = (x for batch in problem.batches for x in (*batch.bounds, *_sources(batch, given)))
     return any(x.requires_grad for x in itertools.chain(given.values(), tensors))
 
 
@@ -56,10 +56,26 @@ def attach(problem: Problem, outcome: Outcome, given: State, fixed: np.ndarray) 
     state = _with_inputs(problem, outcome.state, given, fixed)
     multipliers = split_multipliers(problem, outcome.multipliers)
     gradient, rows = _conditions(problem, state, multipliers)
+    if any(x.requires_grad for batch in problem.batches for x in batch.bounds):
+        rows = rows - _active_bounds(problem, outcome)
     sensitivity = Sensitivity(problem, outcome, multipliers)
     shift = columns.split(_Solve.apply(gradient, rows, sensitivity))
     shifted = {space: space.perturbed(values, shift[space]) for space, values in state.items()}
     return {space: outcome.state[space] + (x - x.detach()) for space, x in shifted.items()}
+
+
+def _active_bounds(problem: Problem, outcome: Outcome) -> Tensor:
+    """(graphs, rows): the bound at which each row is held, or 0. The others move nothing."""
+    form, found = problem.form, []
+    for batch, sides in zip(
+        problem.batches, split_multipliers(problem, outcome.active), strict=True
+    ):
+        own = torch.zeros(batch.size, form.graphs, len(batch), dtype=form.dtype, device=form.device)
+        if batch.bounds and sides is not None:
+            lower, upper = batch.bounds
+            own = torch.where(sides > 0, upper, torch.where(sides < 0, lower, own))
+        found.append(own.permute(1, 2, 0).flatten(1))
+    return torch.cat(found, 1)
 
 
 def _with_inputs(problem: Problem, solved: State, given: State, fixed: np.ndarray) -> State:

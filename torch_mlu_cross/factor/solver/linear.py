@@ -9,7 +9,7 @@ from ..problem.problem import Evaluation, Problem
 from ..sparse import cholesky, qr
 from ..sparse.triangle import Damping, Triangle
 from . import augmented, weak_points
-from .pivots import FEW_DIGITS
+from .pivots import FEW_DIGITS, PENALTY_RATIO
 from .step import Step
 
 _EPSILON = np.finfo(np.float64).eps
@@ -21,6 +21,7 @@ class LinearSolver(abc.ABC):
     Args:
         damping: (graphs, parts).
         spent: a solver of the same problem whose memory may be taken over.
+        penalty_ratio: of constraints, as in `augmented.row_weights`.
 
     Attributes:
         forced_damping: that below which elimination broke down: zero unless J is singular.
@@ -43,6 +44,7 @@ class LinearSolver(abc.ABC):
         evaluation: Evaluation,
         damping: np.ndarray | float = 0.0,
         spent: "LinearSolver | None" = None,
+        penalty_ratio: float = PENALTY_RATIO,
     ) -> None:
         assert evaluation.jacobian is not None
         self.problem, columns = problem, problem.parts.columns
@@ -52,7 +54,9 @@ class LinearSolver(abc.ABC):
             jacobian, self.row_weights = evaluation.jacobian, np.ones((1, 1))
             absolute = problem.held * cholesky.HELD + weak_points.damping(problem, evaluation)
             if problem.is_constrained:
-                self.row_weights, curvature = augmented.row_weights(problem, jacobian)
+                self.row_weights, curvature = augmented.row_weights(
+                    problem, jacobian, penalty_ratio
+                )
                 pattern = problem.structure.pattern
                 jacobian = augmented.scale_rows(pattern, jacobian, self.row_weights)
                 # The constraints' heavy rows must not set the scale of the damping.

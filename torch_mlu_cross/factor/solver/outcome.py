@@ -17,7 +17,9 @@ class Outcome(NamedTuple):
 
     Under constraints, `evaluation` is that of the `active` rows as equalities: their residuals are
     counted from their bounds, and the other constraints' rows are zero. `active` is (graphs, rows),
-    with -1 at a lower bound and 1 at an upper one. `met` and `violation` are for each graph.
+    with -1 at a lower bound and 1 at an upper one. `met` and `violation` are for each graph, and
+    so is `start_cost`, from before the start was clipped to its bounds. There is a `solver` only if
+    the solution has to be checked.
     """
 
     evaluation: Evaluation
@@ -30,6 +32,7 @@ class Outcome(NamedTuple):
     active: np.ndarray | None = None
     met: np.ndarray | None = None
     violation: np.ndarray | None = None
+    start_cost: np.ndarray | None = None
 
     @property
     def state(self) -> State:

@@ -7,7 +7,6 @@ no room for. Errors are measured as forces on the variables, `|J|' |y|`, the uni
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ from torch import Tensor
 
 from ..errors import GraphError
 from ..problem.problem import Evaluation, Problem
-from ..problem.torch_evaluator import store_blocks
 from ..sparse import cholesky, products
 from ..sparse.triangle import Damping
 from . import augmented, hessians, linear, weak_points
@@ -54,6 +52,9 @@ class Sensitivity:
         self._problem, self._outcome = problem, outcome._replace(solver=None, rounding=None)
         self._multipliers, solver = multipliers, outcome.solver
         self._weakest = solver.weakest.min(1) * ~solver.is_unsure.any(1) if solver else np.ones(1)
+        if problem.is_constrained:
+            # The constraints' weights make the pivots small.
+            self._weakest = np.zeros(1)
         if problem.is_opaque:
             # By the backward pass a user's closure may have moved on, as to the next turn of a loop.
             _ = self._system
@@ -115,13 +116,9 @@ class _System:
             self._hard, 0.0 if multipliers is None else multipliers, here.residuals
         )
         self._weak = weak_points.damping(problem, here)
-        # Each factor's S goes in as a block row, to be multiplied by a row of the identity.
-        counts, widths = [len(batch) for batch in problem.batches], [len(s) for s in blocks]
-        self._entries = np.repeat(widths, counts) ** 2
-        heights = np.repeat(widths, counts).astype(np.int32)
-        self._pattern = replace(problem.structure.pattern, heights=heights)
-        self._identity = _as_values(problem, [torch.eye(len(s))[..., None, None] for s in blocks])
-        self._second = _as_values(problem, blocks)
+        self._pattern, self._identity = hessians.square_rows(problem)
+        self._entries = self._pattern.heights.astype(np.int64) ** 2
+        self._second = hessians.as_values(problem, blocks)
         # A residual that is only rounding stands for zero, and then S is zero too.
         real = problem.sum_by_factor(self._rounding.beyond(here.residuals) + self._hard) > 0
         if not real.all():
@@ -263,12 +260,3 @@ class _System:
             return lambda gradient, rows: (-inverse(gradient), rows)
         beyond = functools.partial(self._second_times, second)
         return augmented.KKTSystem(problem, here, hard * weights, beyond, inverse).solve
-
-
-def _as_values(problem: Problem, matrices: list[Tensor]) -> np.ndarray:
-    """A `VAL` from a square (widths, widths, graphs, factors) tensor, which may broadcast, for each batch."""
-    sizes = [len(batch) * sum(batch.widths) ** 2 for batch in problem.batches]
-    values = torch.empty(problem.form.graphs, sum(sizes), dtype=torch.float64, device="cpu")
-    for batch, matrix, own in zip(problem.batches, matrices, values.split(sizes, 1), strict=True):
-        store_blocks(matrix.cpu(), batch.widths, own.view(len(own), len(batch), -1))
-    return values.numpy()
