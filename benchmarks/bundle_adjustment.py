@@ -20,14 +20,16 @@ from torch_mlu_cross import factor
 from torch_mlu_cross.factor import Pose
 
 
-def generate(path: Path, cameras: int = 100, points: int = 20_000, views: int = 5) -> None:
-    """A ring of cameras round a cloud. A point is seen from its own side, with a pixel of noise."""
+def generate(
+    path: Path, cameras: int = 100, points: int = 20_000, views: int = 5, arc: int = 25
+) -> None:
+    """A ring of cameras round a cloud. A point is seen from an `arc` of them, with a pixel of noise."""
     rng = np.random.default_rng(0)
     angles = np.linspace(0, 2 * np.pi, cameras, endpoint=False)
     turns = np.stack([0.3 * np.sin(5 * angles), angles, 0 * angles], 1)
     to_camera = Pose([0, 0, 0], [0, 0, -8]) + Pose(turns, [0, 0, 0])
     cloud = rng.standard_normal((points, 3))
-    offsets = rng.random((points, 25)).argsort(1)[:, :views]
+    offsets = np.sort(rng.integers(arc - views + 1, size=(points, views))) + np.arange(views)
     seer = ((rng.integers(cameras, size=(points, 1)) + offsets) % cameras).ravel()
     seen = np.repeat(np.arange(points), views)
     local = to_camera[seer].transform(cloud[seen]).numpy()

@@ -1,4 +1,4 @@
-// Ceres' side of beside_ceres.py. Usage: ceres_peer BAL_FILE THREADS COST
+// Ceres' side of beside_ceres.py. Usage: ceres_peer BAL_FILE THREADS COST [LINEAR_SOLVER]
 // It stops once it is at or below COST, and prints its seconds, steps and cost.
 #include <ceres/ceres.h>
 #include <ceres/rotation.h>
@@ -35,7 +35,7 @@ struct StopAt : ceres::IterationCallback {
 };
 
 int main(int argc, char** argv) {
-  if (argc != 4) return 2;
+  if (argc != 4 && argc != 5) return 2;
   std::ifstream in(argv[1]);
   std::size_t camera_count, point_count, count;
   if (!(in >> camera_count >> point_count >> count)) return 1;
@@ -59,6 +59,8 @@ int main(int argc, char** argv) {
   options.callbacks = {&stop};
   options.num_threads = std::stoi(argv[2]);
   options.linear_solver_type = camera_count > 100 ? ceres::SPARSE_SCHUR : ceres::DENSE_SCHUR;
+  if (argc == 5 && !ceres::StringToLinearSolverType(argv[4], &options.linear_solver_type)) return 2;
+  options.preconditioner_type = ceres::SCHUR_JACOBI;
   options.function_tolerance = 1e-9;
   options.max_num_iterations = 200;
   ceres::Solver::Summary summary;

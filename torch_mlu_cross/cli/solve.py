@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from .. import _extras, factor
 from ..factor.errors import listed
 from ..factor.formats import colmap, drawing, files, is_folder, readings
+from ..factor.solver.options import ELIMINATIONS
 
 _NOT_CONVERGED = 3
 _STANDARD_OUTPUT = 1
@@ -46,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--keep-guess", action="store_true", help="start from the file's vertices")
     add("--method", choices=["gauss-newton", "levenberg-marquardt"], default="gauss-newton")
-    add("--elimination", choices=["cholesky", "qr"])
+    add("--elimination", choices=ELIMINATIONS)
     add("--max-iterations", type=int, default=200, metavar="N", help="(default: %(default)s)")
 
 

@@ -297,8 +297,9 @@ class Graph:
             step_tolerance: converged, too, when no entry of such a step is larger than this.
             constraint_tolerance: and only if no constraint is off by more than this, or than
                 rounding.
-            elimination: "cholesky", or "qr", which is slower and never forms the normal equations.
-                By default it is Cholesky, and QR takes over if that loses too many digits.
+            elimination: "cholesky"; "qr", which is slower and never forms the normal equations; or
+                for a scene "schur" or "iterative-schur". By default it is Cholesky, or for a large
+                scene what should be fastest, and QR takes over if that loses too many digits.
             robust: find the factors that disagree with the rest, among those not `trusted`, and
                 solve without them.
             progress: is called with a line of text after each step.

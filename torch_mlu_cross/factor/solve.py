@@ -14,7 +14,7 @@ from .model.table import State
 from .model.values import Snapshot
 from .problem.contents import Contents
 from .problem.problem import Problem
-from .solver import diagnosis, digits, fit, gauge, implicit, linear
+from .solver import diagnosis, digits, fit, gauge, implicit, linear, schur
 from .solver.descent import Outcome, descend
 from .solver.options import Options
 from .starts.choice import mix
@@ -136,7 +136,9 @@ class _Attempt:
 def _solve(problem: Problem, notes: list[str], given: State, options: Options) -> Solution:
     if not options.robust:
         with problem.stopwatch("ordering and analysis"):
-            _ = problem.analysis, problem.parts
+            _ = problem.parts
+            if schur.method_for(problem, options) in linear.BY_NAME.values():
+                _ = problem.analysis
     diagnosis.require_enough_rows(problem, given)
 
     start = given
@@ -165,7 +167,7 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
     if isinstance(outcome.solver, linear.QR) and options.elimination is None:
         notes.append("went on by QR, as the normal equations were too badly conditioned")
     quality = fit.Fit.of(problem, outcome.evaluation)
-    notes += diagnosis.scene_notes(problem, outcome.state) + fit.notes(problem, quality)
+    notes += diagnosis.scene_notes(problem, outcome.evaluation) + fit.notes(problem, quality)
     if problem.is_opaque and outcome.evaluation.jacobian is None:
         # For a covariance. By the time one is asked for, a user's closure may have moved on.
         outcome = outcome._replace(evaluation=problem.evaluate(outcome.state, jacobian=True))

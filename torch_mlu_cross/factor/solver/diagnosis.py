@@ -10,8 +10,9 @@ import torch
 from ..errors import UnderconstrainedError, listed
 from ..model.table import State
 from ..problem.problem import Evaluation, Problem
-from . import linear, weak_points
+from . import schur, weak_points
 from .free_motions import free_motions
+from .options import Options
 from .outcome import Outcome
 from .pivots import SUSPICIOUS
 
@@ -55,7 +56,7 @@ def check(problem: Problem, outcome: Outcome) -> None:
     if solver is None:
         return
     limit = SUSPICIOUS_UNDER_CONSTRAINTS if problem.is_constrained else SUSPICIOUS
-    suspicious = (solver.forced_damping > 0) | (solver.weakest < limit)
+    suspicious = (solver.forced_damping > 0) | (solver.examined(outcome.reasons) < limit)
     if not np.count_nonzero(suspicious):
         return
     suspicious &= np.isfinite(problem.cost_by_part(outcome.evaluation))
@@ -84,15 +85,16 @@ def check(problem: Problem, outcome: Outcome) -> None:
         outcome.reasons[graph], outcome.messages[graph] = "failed", message
 
 
-def scene_notes(problem: Problem, state: State) -> list[str]:
+def scene_notes(problem: Problem, here: Evaluation) -> list[str]:
     """What a user should know of a scene's points."""
     if not (problem.has_points or any(batch.model.depth for batch in problem.batches)):
         return []
-    columns = problem.structure.columns
+    columns, state = problem.structure.columns, here.state
     weak, behind = np.zeros(len(columns), bool), np.zeros(len(columns), bool)
     if problem.has_points:
-        damping = weak_points.damping(problem, problem.evaluate(state, jacobian=True))
-        weak = columns.any_of(damping > 0)
+        if here.jacobian is None:
+            here = problem.evaluate(state, jacobian=True)
+        weak = columns.any_of(weak_points.damping(problem, here) > 0)
     for batch, own in problem.with_columns():
         if batch.model.depth and batch.symmetry:
             depth = batch.model.depth(*batch.gather(state), *batch.data)
@@ -112,7 +114,8 @@ def _undetermined(problem: Problem, here: Evaluation, among: np.ndarray) -> np.n
     Only the parts `among` are searched.
     """
     columns, rows, _ = problem.parts
-    solver, weak = linear.Cholesky(problem, here), weak_points.damping(problem, here)
+    solver = schur.method_for(problem, Options())(problem, here)
+    weak = weak_points.damping(problem, here)
     scale = np.sqrt(np.where(solver.triangle.diagonal > 0, solver.triangle.diagonal, 1.0))
     direction = np.random.default_rng(0).standard_normal(scale.shape) * ~problem.still / scale
     # One solve brings the weak directions forward. Each round then removes what J can see.

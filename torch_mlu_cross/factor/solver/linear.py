@@ -1,7 +1,7 @@
 """Linear solvers: the linear problem at a point, factorised in one of two ways."""
 
 import abc
-from typing import ClassVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,19 @@ from .step import Step
 _EPSILON = np.finfo(np.float64).eps
 
 
-class LinearSolver(abc.ABC):
+class _Factorization(Protocol):
+    """What a solver needs of a `Triangle`."""
+
+    diagonal: np.ndarray
+    pivots: np.ndarray
+
+    def solve(self, right: np.ndarray) -> np.ndarray: ...
+
+
+_T = TypeVar("_T", bound=_Factorization)
+
+
+class LinearSolver(abc.ABC, Generic[_T]):
     """`J'J + damping * diag(J'J)` at one evaluation, factorised, with more damping if it takes that.
 
     Args:
@@ -35,8 +47,7 @@ class LinearSolver(abc.ABC):
     # Whether `step` may be asked at a later evaluation, with this one's curvature.
     reusable: ClassVar[bool]
     # As shares of the diagonal entry: a pivot that is rounding error, and one with few digits.
-    _LOST_PIVOT: ClassVar[float]
-    _UNSURE_PIVOT: ClassVar[float]
+    _LOST_PIVOT, _UNSURE_PIVOT = 4 * _EPSILON, FEW_DIGITS
 
     def __init__(
         self,
@@ -52,7 +63,7 @@ class LinearSolver(abc.ABC):
         damping, triangle = damping + self.forced_damping, spent.triangle if spent else None
         with problem.stopwatch("elimination"):
             jacobian, self.row_weights = evaluation.jacobian, np.ones((1, 1))
-            absolute = problem.held * cholesky.HELD + weak_points.damping(problem, evaluation)
+            absolute = problem.held * cholesky.HELD + self._weak_damping(evaluation)
             if problem.is_constrained:
                 self.row_weights, curvature = augmented.row_weights(
                     problem, jacobian, penalty_ratio
@@ -72,7 +83,7 @@ class LinearSolver(abc.ABC):
                     break
                 raised = np.maximum(100 * relative, FEW_DIGITS)
                 self.forced_damping = np.where(broke, raised, self.forced_damping)
-        self.triangle: Triangle = triangle
+        self.triangle: _T = triangle
         self.added = np.where(problem.still, 0.0, total.of(triangle.diagonal))
         self.curvature = curvature if problem.is_constrained else triangle.diagonal
 
@@ -80,6 +91,10 @@ class LinearSolver(abc.ABC):
     def is_unsure(self) -> np.ndarray:
         """The parts in which some direction has too few digits left to judge convergence by."""
         return (self.forced_damping > 0) | (self.weakest < self._UNSURE_PIVOT)
+
+    def examined(self, reasons: np.ndarray) -> np.ndarray:
+        """`weakest`, after whatever work it takes to be sure of that if a graph has converged."""
+        return self.weakest
 
     def solve(self, right: np.ndarray) -> np.ndarray:
         """The matrix's inverse times `right`. Columns that stay still get zero."""
@@ -90,14 +105,19 @@ class LinearSolver(abc.ABC):
         problem = self.problem
         with problem.stopwatch("elimination"):
             gradient = problem.transposed_times(evaluation, evaluation.residuals)
-            change, descent = self._minimum(evaluation, gradient)
-            predicted = 0.5 * (descent + problem.parts.columns.dot(change * self.added, change))
+            return self._step_from(gradient, *self._minimum(evaluation, gradient))
+
+    def _weak_damping(self, evaluation: Evaluation) -> np.ndarray | float:
+        return weak_points.damping(self.problem, evaluation)
+
+    def _step_from(self, gradient: np.ndarray, change: np.ndarray, descent: np.ndarray) -> Step:
+        predicted = 0.5 * (descent + self.problem.parts.columns.dot(change * self.added, change))
         return Step(change, predicted, predicted, gradient)
 
     @abc.abstractmethod
     def _eliminate(
-        self, jacobian: np.ndarray, residuals: np.ndarray, damping: Damping, spent: Triangle | None
-    ) -> Triangle: ...
+        self, jacobian: np.ndarray, residuals: np.ndarray, damping: Damping, spent: _T | None
+    ) -> _T: ...
 
     @abc.abstractmethod
     def _minimum(
@@ -106,11 +126,10 @@ class LinearSolver(abc.ABC):
         """The step, and `-gradient' step` for each part."""
 
 
-class Cholesky(LinearSolver):
+class Cholesky(LinearSolver[Triangle]):
     """By the normal equations: fast, at the price of squaring J's condition number."""
 
     name, reusable = "Cholesky", True
-    _LOST_PIVOT, _UNSURE_PIVOT = 4 * _EPSILON, FEW_DIGITS
 
     @classmethod
     def factorized(
@@ -135,7 +154,7 @@ class Cholesky(LinearSolver):
         return change, -self.problem.parts.columns.dot(gradient, change)
 
 
-class QR(LinearSolver):
+class QR(LinearSolver[Triangle]):
     """By Householder reflections of J and the residuals, which keeps twice the digits."""
 
     name, reusable = "QR", False

@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import GraphError
 
 _METHODS = ("gauss-newton", "levenberg-marquardt")
+ELIMINATIONS = ("cholesky", "qr", "schur", "iterative-schur")
 _DEFAULT_TOLERANCE = 1e-9
 # A gradient is that of the exact solution, so while iterations last the solve goes closer to it.
 _GRADIENT_TOLERANCE = 1e-14
@@ -52,8 +53,10 @@ class Options:
     def __post_init__(self) -> None:
         if self.method not in _METHODS:
             raise GraphError(f"unknown method {self.method!r}; choose from {', '.join(_METHODS)}")
-        if self.elimination not in (None, "cholesky", "qr"):
-            raise GraphError(f"unknown elimination {self.elimination!r}; choose from cholesky, qr")
+        if self.elimination not in (None, *ELIMINATIONS):
+            raise GraphError(
+                f"unknown elimination {self.elimination!r}; choose from {', '.join(ELIMINATIONS)}"
+            )
         if not isinstance(self.max_iterations, int) or self.max_iterations < 0:
             raise GraphError(f"max_iterations must be 0 or more, not {self.max_iterations!r}")
         for name in ("tolerance", "step_tolerance", "constraint_tolerance"):
@@ -67,6 +70,11 @@ class Options:
         return cls(
             "gauss-newton", max_iterations, tolerance, elimination="cholesky", each_row=False
         )
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a scene may get a Schur solver unasked. A rough descent only rules out QR."""
+        return self.elimination is None or not self.each_row
 
     @property
     def required(self) -> float:

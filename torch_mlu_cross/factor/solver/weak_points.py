@@ -6,7 +6,7 @@ from ..problem.problem import Evaluation, Problem
 from ..sparse import products
 
 # A point is weakly seen if the square of its parallax, in radians, is below about this.
-_WEAK_PARALLAX = 1e-7
+WEAK_PARALLAX = 1e-7
 
 
 def damping(problem: Problem, evaluation: Evaluation) -> np.ndarray:
@@ -19,5 +19,5 @@ def damping(problem: Problem, evaluation: Evaluation) -> np.ndarray:
     # Across the rays a point's curvatures are about trace / (dim - 1) each, and along them that
     # times the parallax squared. The determinant is their product.
     across = np.where(pattern.widths == 2, trace**2, trace**3 / 8)
-    is_weak = points & (determinant < _WEAK_PARALLAX * across)
-    return np.repeat(is_weak * _WEAK_PARALLAX * trace, pattern.widths, 1)
+    is_weak = points & (determinant < WEAK_PARALLAX * across)
+    return np.repeat(is_weak * WEAK_PARALLAX * trace, pattern.widths, 1)

@@ -39,7 +39,7 @@ def descend(problem: Problem, start: State, options: Options) -> Outcome:
     memory = Memory(problem)
     evaluator = memory.evaluator
     memory.packed_state(0)[:] = evaluator.pack(start)
-    elimination = Elimination(problem, memory, options.elimination)
+    elimination = Elimination(problem, memory, options)
     listener, held = np.array(signals.new_listener()), np.ascontiguousarray(problem.held)
     costs = np.empty((1 if options.progress else STEPS_AT_A_TIME, problem.form.graphs))
     still = np.ascontiguousarray(problem.still)

@@ -11,15 +11,16 @@ from ...compiler.kernel import address
 from ...problem.problem import Problem
 from ...sparse import native
 from ...sparse.calls import array_at
-from .. import linear
+from .. import linear, schur
 from ..linear import LinearSolver
+from ..options import Options
 from .memory import Memory
 from .proposals import FACTORIZE, STEP
 from .work import RUNNING
 
 
 class Elimination:
-    """`name` is that of a linear solver. Left out, QR takes over once Cholesky is unsure.
+    """With none named, each solver gives way to a slower and surer one once it is unsure.
 
     A solver is made from views of the loop's arrays, so one that is `reusable` must not keep those.
 
@@ -30,9 +31,9 @@ class Elimination:
 
     work: np.ndarray
 
-    def __init__(self, problem: Problem, memory: Memory, name: str | None) -> None:
-        self._problem, self._memory, self._may_switch = problem, memory, name is None
-        self._method = linear.BY_NAME[name or "cholesky"]
+    def __init__(self, problem: Problem, memory: Memory, options: Options) -> None:
+        self._problem, self._memory, self._may_switch = problem, memory, not options.elimination
+        self._method, self._is_chosen = schur.method_for(problem, options), options.is_open
         self._solver: LinearSolver | None = None
         # The damping of weak points is worked out in Python.
         self._is_compiled = self._method is linear.Cholesky and not problem.has_points
@@ -78,7 +79,13 @@ class Elimination:
             parts["asked"].copy(),
         )
         solver = self._method(problem, here, damping, spent=self.solver)
-        if self._may_switch and (solver.is_unsure & (parts["verdict"] == RUNNING)).any():
+
+        def is_unsure(solver: LinearSolver) -> bool:
+            return bool((solver.is_unsure & (parts["verdict"] == RUNNING)).any())
+
+        while self._is_chosen and is_unsure(solver) and (surer := schur.successor(solver)):
+            solver, self._method = surer(problem, here, damping), surer
+        if self._may_switch and self._method is linear.Cholesky and is_unsure(solver):
             # If QR fares no better then J is singular, and Cholesky's damping serves as well.
             by_qr, self._may_switch = linear.QR(problem, here, damping), False
             if (solver.is_unsure & ~by_qr.is_unsure).any():
