@@ -278,6 +278,7 @@ class Graph:
         robust: bool = False,
         progress: Callable[[str], None] | None = None,
         time_limit: float | None = None,
+        unroll: int | None = None,
     ) -> Result:
         """Minimise the cost. The graph stays as it was.
 
@@ -288,7 +289,7 @@ class Graph:
             start: values to begin from in place of the guess, such as an earlier result, whose
                 multipliers and active constraints are then the first guess too.
             initialize: whether to work out a start from the measurements. By default it does so
-                unless `start` is given.
+                unless `start` or `unroll` is given.
             method: "gauss-newton", which shortens or damps a step only if it fails, or
                 "levenberg-marquardt".
             tolerance: converged when an undamped step would lower the cost by less than
@@ -305,6 +306,8 @@ class Graph:
             progress: is called with a line of text after each step.
             time_limit: in seconds. Once they have passed, the solve begins no further elimination,
                 and returns its best point with the reason "time_limit".
+            unroll: take exactly this many steps, in place of `max_iterations`. The gradient is then
+                the derivative of those very steps, converged or not, and reaches the guess too.
 
         Raises:
             UnderconstrainedError: the factors leave some variables undetermined.
@@ -320,10 +323,11 @@ class Graph:
             progress,
             elimination,
             constraint_tolerance,
-            initialize=start is None if initialize is None else initialize,
+            initialize=start is None and not unroll if initialize is None else initialize,
             robust=robust,
             deadline=deadline_after(time_limit),
             multipliers=multipliers_of(start),
+            unroll=unroll,
         )
         contents = self._contents
         return Result(solve(contents, _snapshot(start), options), contents.store.handles)

@@ -14,7 +14,7 @@ from .model.table import State
 from .model.values import Snapshot
 from .problem.contents import Contents
 from .problem.problem import Problem
-from .solver import diagnosis, digits, fit, gauge, implicit, linear, schur
+from .solver import diagnosis, digits, fit, gauge, implicit, linear, schur, unrolled
 from .solver.descent import Outcome, descend
 from .solver.options import Options
 from .starts.choice import mix
@@ -28,6 +28,7 @@ class Solution(NamedTuple):
         state: the outcome's, in the result's `dtype` and with its gradient.
         rejected: for each such factor, the number of its `add`, its place there and its graph.
         constraints_met: for each graph.
+        path: under `unroll`, the start and the steps from it, until their gradient is recorded.
     """
 
     problem: Problem
@@ -39,6 +40,7 @@ class Solution(NamedTuple):
     constraints_met: np.ndarray
     notes: list[str]
     rejected: list[tuple[int, int, int]]
+    path: tuple[State, list[unrolled.Taken]] | None = None
 
 
 def solve(contents: Contents, start: Snapshot | None, options: Options) -> Solution:
@@ -55,11 +57,10 @@ def solve(contents: Contents, start: Snapshot | None, options: Options) -> Solut
         state = solution.state
         if attempt.options.differentiable:
             with solution.problem.stopwatch("recording the gradient"):
-                problem, outcome = solution.problem, solution.outcome
-                state = implicit.attach(problem, outcome, attempt.given, attempt.problem.held)
+                state = attempt.with_gradient(solution)
         if solution.dtype != solution.problem.form.dtype:
             state = {space: x.to(solution.dtype) for space, x in state.items()}
-        return solution if state is solution.state else solution._replace(state=state)
+        return solution if state is solution.state else solution._replace(state=state, path=None)
 
 
 class _Attempt:
@@ -94,6 +95,15 @@ class _Attempt:
                 f"float32 may be too coarse for the noise of {coarse}; use float64"
             )
         return solution
+
+    def with_gradient(self, solution: Solution) -> State:
+        problem, outcome, fixed = solution.problem, solution.outcome, self.problem.held
+        if solution.path is None:
+            return implicit.attach(problem, outcome, self.given, fixed)
+        start, steps = self.given, solution.path[1]
+        if self.options.initialize or self.options.robust:
+            start = implicit.with_inputs(problem, solution.path[0], self.given, fixed)
+        return unrolled.attach(problem, outcome, start, steps)
 
     def _widen(self) -> bool:
         if self._contents.precision.is_chosen:
@@ -134,11 +144,10 @@ class _Attempt:
 
 
 def _solve(problem: Problem, notes: list[str], given: State, options: Options) -> Solution:
-    if not options.robust:
-        with problem.stopwatch("ordering and analysis"):
-            _ = problem.parts
-            if schur.method_for(problem, options) in linear.BY_NAME.values():
-                _ = problem.analysis
+    with problem.stopwatch("ordering and analysis"):
+        if schur.method_for(problem, options) in linear.BY_NAME.values() and not options.robust:
+            _ = problem.analysis
+        _ = problem.parts
     diagnosis.require_enough_rows(problem, given)
 
     start = given
@@ -155,14 +164,20 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
     is_general = fit.is_estimation(problem) and not all(map(understands, problem.batches))
     if is_general and options.max_iterations > 1:
         options = changed(options, wary=True)
-    outcome = descend(problem, start, options)
+    path = None
+    if options.unroll:
+        outcome, steps = unrolled.take_steps(problem, start, options)
+        path = start, steps
+    else:
+        outcome = descend(problem, start, options)
 
     initial_cost = outcome.history[0] if outcome.start_cost is None else outcome.start_cost
-    if options.initialize and not options.robust and options.max_iterations:
+    if options.initialize and not (options.robust or path) and options.max_iterations:
         outcome = past_doubt(problem, given, start, outcome, options)
     if start is not given:
         initial_cost = problem.evaluate(given, jacobian=False).cost
-        outcome = _no_worse_than_given(problem, outcome, given, initial_cost, options)
+        if not path:
+            outcome = _no_worse_than_given(problem, outcome, given, initial_cost, options)
     diagnosis.check(problem, outcome)
     if isinstance(outcome.solver, linear.QR) and options.elimination is None:
         notes.append("went on by QR, as the normal equations were too badly conditioned")
@@ -174,7 +189,7 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
     met = np.ones(problem.form.graphs, bool) if outcome.met is None else outcome.met
     dtype = problem.form.dtype
     return Solution(
-        problem, outcome.state, dtype, outcome, initial_cost, quality, met, notes, rejected
+        problem, outcome.state, dtype, outcome, initial_cost, quality, met, notes, rejected, path
     )
 
 

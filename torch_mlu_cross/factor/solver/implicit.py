@@ -53,7 +53,7 @@ def attach(problem: Problem, outcome: Outcome, given: State, fixed: np.ndarray) 
     `fixed` marks the scalar columns that the user has fixed in variables that are otherwise free.
     """
     columns = problem.structure.columns
-    state = _with_inputs(problem, outcome.state, given, fixed)
+    state = with_inputs(problem, outcome.state, given, fixed)
     multipliers = split_multipliers(problem, outcome.multipliers)
     gradient, rows = _conditions(problem, state, multipliers)
     if any(x.requires_grad for batch in problem.batches for x in batch.bounds):
@@ -78,7 +78,7 @@ def _active_bounds(problem: Problem, outcome: Outcome) -> Tensor:
     return torch.cat(found, 1)
 
 
-def _with_inputs(problem: Problem, solved: State, given: State, fixed: np.ndarray) -> State:
+def with_inputs(problem: Problem, solved: State, given: State, fixed: np.ndarray) -> State:
     """What was not solved for is an input, like the data."""
     if not any(values.requires_grad for values in given.values()):
         return solved
@@ -137,6 +137,12 @@ def _work_and_forces(
     return (force.detach() * residuals).sum(), own.permute(1, 2, 0).flatten(1)
 
 
+def require_first_order() -> None:
+    """For a backward pass."""
+    if torch.is_grad_enabled():
+        raise GraphError("a solve has first derivatives only, so create_graph=True cannot pass it")
+
+
 class _Solve(torch.autograd.Function):
     """The Newton step for F, which is zero at a solution but has the solution's derivative."""
 
@@ -147,10 +153,7 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        if torch.is_grad_enabled():
-            raise GraphError(
-                "a solve has first derivatives only, so create_graph=True cannot pass it"
-            )
+        require_first_order()
         with np.errstate(all="ignore"):
             both = ctx.sensitivity(upstream[0].cpu().double().numpy())
         by_gradient, by_rows = (torch.from_numpy(x).to(upstream[0]) for x in both)

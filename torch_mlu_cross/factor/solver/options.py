@@ -49,6 +49,7 @@ class Options:
     wary: bool = False
     deadline: int = NEVER
     multipliers: tuple[Any, Any] | None = None
+    unroll: int | None = None
 
     def __post_init__(self) -> None:
         if self.method not in _METHODS:
@@ -59,6 +60,8 @@ class Options:
             )
         if not isinstance(self.max_iterations, int) or self.max_iterations < 0:
             raise GraphError(f"max_iterations must be 0 or more, not {self.max_iterations!r}")
+        if self.unroll is not None and (type(self.unroll) is not int or self.unroll < 1):
+            raise GraphError(f"unroll must be a number of steps, 1 or more, not {self.unroll!r}")
         for name in ("tolerance", "step_tolerance", "constraint_tolerance"):
             value = getattr(self, name) or 0.0
             if not isinstance(value, int | float) or not 0 <= value < math.inf:
