@@ -8,7 +8,7 @@ The tracks are cut into chunks, whose number does not depend on that of the thre
 into memory of its own, and the chunks are added in order. So the bits are the same on any number.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -310,7 +310,7 @@ def _subtract_panel(
     job: _Forming, blocks: Floats, panel: Floats, rows: Indices, height: int
 ) -> None:
     """Take its product with itself from each cluster's block."""
-    first = np.int64(0)
+    first: Any = np.int64(0)
     while first < height:
         cluster, stop = pointer(job.clusters, 3 * rows[first]), height
         if rows[height - 1] >= cluster[0]:
