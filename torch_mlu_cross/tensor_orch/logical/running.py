@@ -15,7 +15,9 @@ def results(engine: Engine, nodes: Sequence[Any]) -> list[Result]:
     """One run for all, so that what they share is computed once."""
     grid = Grid(nodes)
     roots = [list(vertices_in(cells)) for cells in grid.cells]
-    run = engine._compute([root for own in roots for root in own], grid.locate)
+    run = engine._compute(
+        [root for own in roots for root in own], grid.locate, described=grid.described()
+    )
     found, start = [], 0
     for node, cells, own in zip(nodes, grid.cells, roots, strict=True):
         values, start = run.values[start : start + len(own)], start + len(own)

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ..errors import CellError, SweepError
@@ -66,8 +66,10 @@ class Engine:
         roots: Sequence[Vertex],
         locate: Callable[[Vertex], dict[str, Any]] = lambda node: {},
         compute: bool = True,
+        described: Iterable[tuple[Vertex, str]] = (),
     ) -> Run:
-        """`locate` gives the labels by which a failed node is reported.
+        """`locate` gives the labels by which a failed node is reported, and `described` has
+        those of each node as text, to be stored with it.
 
         Without `compute` nothing runs, and the value of a root that is not cached is a `CellError`.
         """
@@ -76,6 +78,10 @@ class Engine:
         plan = Plan(roots, warn=self._cache is not None)
         with self, store.opened(self._cache) as cache:
             run = Run(plan, cache, self._allow_pickle, self._keep_going)
+            if run.missing and cache:
+                for node, text in described:
+                    if (number := plan.number.get(id(node))) is not None:
+                        run.coords[number] = text
             if not compute:
                 run.leave_unfinished(locate)
                 return run

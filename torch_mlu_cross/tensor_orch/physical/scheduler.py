@@ -65,6 +65,7 @@ class Run:
         )
         self.hits = self.computed = 0
         self.values: list[Any] = []
+        self.coords = [""] * len(plan.nodes)
         self.failures: list[tuple[Vertex, CellError]] = []
         self._values: dict[int, Any] = {}
         self._errors: dict[int, CellError] = {}
@@ -268,7 +269,7 @@ class Run:
 
     def _settle(self, flight: _Flight, outcomes: Iterable[Timed], progress: Any) -> None:
         own, numbers, again = flight.queue, flight.numbers, []
-        count, busy, stopping = 0, 0.0, None
+        count, busy, longest, stopping = 0, 0.0, 0.0, None
         try:
             for count, timed in enumerate(outcomes, 1):
                 number = numbers[count - 1]
@@ -277,6 +278,8 @@ class Run:
                     continue
                 outcome, seconds = timed
                 busy += seconds
+                if seconds > longest:
+                    longest = seconds
                 if isinstance(outcome, Done):
                     self._succeed(number, outcome, seconds)
                 elif self._may_retry(number, outcome):
@@ -293,7 +296,7 @@ class Run:
             raise stopping
         seconds = time.monotonic() - flight.started
         # A run that waits for these cells must find them once the claim is gone.
-        if flight.claim and busy > _LONG_SECONDS * (1 if own.call.mapped else count):
+        if flight.claim and (busy if own.call.mapped else longest) > _LONG_SECONDS:
             self._commit()
         self._release(flight)
         self._put_back([*again, *numbers[count:]])
@@ -328,7 +331,7 @@ class Run:
         if done.attached:
             self._attached.add(number)
         elif self.store and key:
-            self._store(self.store, key, self.plan.nodes[number]._call.task._name, done.value)
+            self._store(self.store, key, number, seconds)
         self._pass_on(number)
 
     def _pass_on(self, number: int) -> None:
@@ -342,15 +345,16 @@ class Run:
             if not self._waiting[dependent]:
                 self._make_ready(dependent)
 
-    def _store(self, store: Store, key: bytes, name: str, value: Any) -> None:
+    def _store(self, store: Store, key: bytes, number: int, seconds: float) -> None:
+        name = self.plan.nodes[number]._call.task._name
         try:
-            data = codec.encode(value)
+            data = codec.encode(self._values[number])
         except Exception as error:  # So can pickling.
             self._warn_once(f"a result of {name} is not cached, as it cannot be stored: {error}")
             return
         self.store = None
         with forgiving_damage():
-            store.put(Entry(key, name, data))
+            store.put(Entry(key, name, data, self.coords[number], seconds))
             self.store = store
 
     def _fail(self, number: int, failed: Failed) -> None:

@@ -73,6 +73,8 @@ class Store:
         notes: by id, the texts that entries name as their `call` or `record`.
     """
 
+    _migrates = True
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         from xxhash import xxh3_64_digest
 
@@ -228,7 +230,7 @@ class Store:
                     pragma(f"application_id = {_APPLICATION_ID}")
         if pragma("application_id") != _APPLICATION_ID:
             raise CacheError(f"{self.path} is some other program's database")
-        if pragma("user_version") == 1 and not self._is_writable():
+        if pragma("user_version") == 1 and not (self._migrates and self._is_writable()):
             execute(_AS_FORMAT_2)
             return
         if pragma("user_version") == 1:
