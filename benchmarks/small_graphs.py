@@ -7,13 +7,15 @@ own. GRAPH is a file to be solved too.
 """
 
 import argparse
-import json
+import copy
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 
@@ -21,14 +23,14 @@ from torch_mlu_cross import factor
 from torch_mlu_cross.factor import Pose
 
 F64, SIGMA = torch.float64, 0.05
-# Each case runs for about this long, and at least three times.
-SECONDS = 0.4
+# The contestants take turns, so that a drift in the machine's speed reaches all alike.
+TURNS, SECONDS_A_TURN = 7, 0.06
 
 
 def median_ms(call: Callable) -> float:
     call()
     times: list[float] = []
-    while len(times) < 3 or sum(times) < SECONDS:
+    while sum(times) < SECONDS_A_TURN:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -88,8 +90,28 @@ class Walk:
         built = self.ours(custom)
         return lambda: (built if again else self.ours(custom)).optimize(initialize=False)
 
+    def solve_changed(self) -> Callable:
+        """A graph keeps its tensors by reference. GTSAM's factors have to be made anew."""
+        built, lengths = self.ours(), self.measured.t.numpy()
 
-def perspective_n_points(graphs: int = 64, count: int = 20) -> Callable:
+        def call() -> None:
+            lengths[:] += 1e-9
+            built.optimize(initialize=False)
+
+        return call
+
+    def solve_shuffled(self) -> Callable:
+        """With the factors in another order each time, no graph can take over another's analysis."""
+        walks = [copy.copy(self) for _ in range(50)]
+        for walk in walks:
+            order = torch.randperm(len(self.first))
+            walk.first, walk.second = self.first[order], self.second[order]
+            walk.measured = self.measured[order]
+        turn = itertools.cycle(walks)
+        return lambda: next(turn).ours().optimize(initialize=False)
+
+
+def perspective_n_points(graphs: int = 64, count: int = 20, initialize: bool = True) -> Callable:
     """Each graph finds a camera from known points. The gradient is by the pixels."""
     torch.manual_seed(0)
     points = torch.randn(graphs, count, 3, dtype=F64) + torch.tensor([0, 0, 8])
@@ -102,26 +124,54 @@ def perspective_n_points(graphs: int = 64, count: int = 20) -> Callable:
         camera, known = graph.add_poses(guess), graph.add_vectors(points)
         graph.fix(known)
         graph.add(factor.reprojection(camera, known, [500, 0, 0], pixels))
-        graph.optimize()[camera].vector().square().sum().backward()
+        graph.optimize(initialize=initialize)[camera].vector().square().sum().backward()
 
     return forward_and_backward
 
 
-def cases(file: str | None) -> dict[str, tuple[Callable, Callable | None]]:
-    """What makes our call, and what makes GTSAM's."""
-    found: dict[str, tuple[Callable, Callable | None]] = {}
-    for count, again in ((10, True), (10, False), (100, True), (2500, True)):
-        walk, name = (
-            Walk(count),
-            f"{count} poses, {'solved again' if again else 'built and solved'}",
-        )
-        found[name] = (lambda w=walk, a=again: w.solve(a), lambda w=walk, a=again: w.in_gtsam(a))
-        if again:
-            found[f"{name}, custom"] = (lambda w=walk: w.solve(True, custom=True), None)
-    found["64 PnP problems, forward and backward"] = (perspective_n_points, None)
+def cases(file: str | None) -> dict[str, dict[str, Callable]]:
+    """What makes each contestant's call. The baseline's is made as ours is."""
+    found: dict[str, dict[str, Callable]] = {}
+    for count in (10, 100, 2500):
+        walk = Walk(count)
+        found[f"{count} poses, solved again"] = {
+            "ours": partial(walk.solve, again=True),
+            "custom": partial(walk.solve, again=True, custom=True),
+            "GTSAM": partial(walk.in_gtsam, again=True),
+        }
+    walk = Walk(10)
+    found["10 poses, solved again with new measurements"] = {
+        "ours": walk.solve_changed,
+        "GTSAM": partial(walk.in_gtsam, again=False),
+    }
+    found["10 poses, built and solved"] = {
+        "ours": partial(walk.solve, again=False),
+        "GTSAM": partial(walk.in_gtsam, again=False),
+    }
+    found["10 poses, built and solved, each of a new shape"] = {
+        "ours": walk.solve_shuffled,
+        "GTSAM": partial(walk.in_gtsam, again=False),
+    }
+    found["64 PnP problems, forward and backward"] = {"ours": perspective_n_points}
+    found["64 PnP problems, with initialize=False"] = {
+        "ours": partial(perspective_n_points, initialize=False)
+    }
     if file:
-        found[os.path.basename(file)] = (lambda: factor.read(file).optimize, None)
+        found[os.path.basename(file)] = {"ours": lambda: from_scratch(file)}
     return found
+
+
+def from_scratch(file: str) -> Callable:
+    """A graph keeps its ordering, so each solve gets one that has not been solved."""
+    graphs = [factor.read(file) for _ in range(3 * TURNS)]
+    return lambda: graphs.pop().optimize()
+
+
+def serve(chosen: dict[str, dict[str, Callable]]) -> None:
+    """As the baseline: take a turn at each case that is named on the standard input."""
+    make = cache(lambda name: chosen[name]["ours"]())
+    for name in sys.stdin:
+        print(median_ms(make(name.strip())), flush=True)
 
 
 def main() -> None:
@@ -129,24 +179,35 @@ def main() -> None:
     for option in ("--baseline", "--file"):
         parser.add_argument(option)
     parser.add_argument("--only", default="", help="the cases that have this in their name")
-    parser.add_argument("--json", action="store_true", help="print our times alone")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     chosen = {name: case for name, case in cases(options.file).items() if options.only in name}
-    ours = {name: median_ms(make()) for name, (make, _) in chosen.items()}
-    if options.json:
-        return print(json.dumps(ours))
-    baseline = {}
-    if options.baseline:
-        command = [sys.executable, *sys.argv, "--json"]
-        printed = subprocess.check_output(
-            command, env={**os.environ, "PYTHONPATH": options.baseline}
-        )
-        baseline = json.loads(printed)
+    if options.serve:
+        return serve(chosen)
+    baseline = options.baseline and subprocess.Popen(
+        [sys.executable, *sys.argv, "--serve"],
+        env={**os.environ, "PYTHONPATH": options.baseline},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+    def baselines_turn(name: str) -> float:
+        print(name, file=baseline.stdin, flush=True)
+        return float(baseline.stdout.readline())
+
+    columns = ["ours", "custom", "GTSAM", "baseline"]
     print(f"Milliseconds, medians, on {torch.get_num_threads()} threads.\n")
-    print("| work | ours | GTSAM | baseline |\n| --- | --- | --- | --- |")
-    for name, (_, peer) in chosen.items():
-        cells = ours[name], peer and median_ms(peer()), baseline.get(name)
-        print(f"| {name} | {' | '.join(f'{x:.3g}' if x else '' for x in cells)} |")
+    print(f"| work | {' | '.join(columns)} |\n{'| --- ' * 5}|")
+    for name, makers in chosen.items():
+        turns = {who: partial(median_ms, make()) for who, make in makers.items()}
+        if baseline:
+            turns["baseline"] = partial(baselines_turn, name)
+        rounds = [{who: turn() for who, turn in turns.items()} for _ in range(TURNS)]
+        medians = {who: f"{statistics.median(x[who] for x in rounds):.3g}" for who in turns}
+        print(f"| {name} | {' | '.join(medians.get(who, '') for who in columns)} |", flush=True)
+    if baseline:
+        baseline.communicate()
 
 
 if __name__ == "__main__":

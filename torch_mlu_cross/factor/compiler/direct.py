@@ -55,7 +55,7 @@ def tabulator(function: _Function, like: Tensor, count: int) -> Callable[[np.nda
         return [like.new_zeros(size, 1, 1).double(), like.new_zeros(1, 1).long()]
 
     size = like.shape[1]
-    if not _can_leave_torch(like):
+    if not can_leave_torch(like):
         return in_torch
     try:
         with torch.autocast("cpu", enabled=False):
@@ -98,7 +98,7 @@ def fold(
     return state.T
 
 
-def _can_leave_torch(*tensors: Tensor) -> bool:
+def can_leave_torch(*tensors: Tensor) -> bool:
     """Whether nothing is lost by computing with the bare numbers of these tensors."""
     if not shortcut.AVAILABLE or torch.compiler.is_compiling() or autograd.is_transforming():
         return False
@@ -154,7 +154,7 @@ _kept_walk = functools.lru_cache(maxsize=64)(_Walk)
 
 
 def _compiled_for(function: _Function, arguments: list[Tensor], is_fold: bool) -> _Compiled | None:
-    if not _can_leave_torch(*arguments):
+    if not can_leave_torch(*arguments):
         return None
     return _compiled(function, tuple([x.shape[1] for x in arguments]), is_fold)
 

@@ -138,6 +138,8 @@ class Body:
         kind, value = _TYPES[self._arrays[array].dtype][0], self.number(node)
         if kind == "float":
             value = self.line(f"fptrunc double {value} to float")
+        elif kind == "i8":
+            value = self.line(f"fptoui double {value} to i8")
         self.lines.append(f"store {kind} {value}, {kind}* {self._pointer(array, str(entry))}")
 
     def item(self, array: int) -> tuple[str, str]:

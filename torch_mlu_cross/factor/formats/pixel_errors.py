@@ -11,7 +11,7 @@ from ..model.views import View
 def pixel_errors(graph: Graph, values: Values) -> tuple[np.ndarray, np.ndarray]:
     """The `FactorBatch.origin` of all reprojections, and their errors, whatever noise or loss."""
     # It loads the compiler, which importing the package must not.
-    from ..problem.mapping import mapped
+    from ..compiler.mapping import mapped
 
     contents, given = contents_of(graph), snapshot_of(values)
     form = contents.working_format(given)

@@ -21,6 +21,8 @@ _REQUIREMENTS = {
 _SLACK = 1e-5
 # Up to so many numbers, Python looks at them sooner than torch does.
 _FEW = 32
+# For fewer matrices, torch takes hardly longer than for one, and far less than tracing does.
+_WORTH_COMPILING = 1000
 
 
 class Noise(NamedTuple):
@@ -126,20 +128,30 @@ def information(noise: Noise, size: int) -> Tensor:
 
 
 def _upper_root(matrix: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """Cholesky across the whole batch at once, which lets a zero pivot through as a zero row."""
+    if matrix.dim() == 4 and math.prod(matrix.shape[2:]) >= _WORTH_COMPILING:
+        from ..compiler.mapping import mapped_to_several
+
+        root, invalid = mapped_to_several(_cholesky, matrix, epsilon, masks=1)
+        return root, invalid
+    return _cholesky(matrix, epsilon)
+
+
+def _cholesky(matrix: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Across the whole batch at once. It lets a zero pivot through as a zero row."""
     diagonal = matrix.detach().diagonal().movedim(-1, 0).abs()
-    scale = diagonal.sqrt()
+    bound = diagonal.sqrt()[:, None] * diagonal.sqrt()
     skew = (matrix - matrix.transpose(0, 1)).detach()
-    invalid = ~(skew.abs() <= 1e-3 * scale[:, None] * scale).flatten(0, 1).all(0)
     tiny = 4 * max(torch.finfo(matrix.dtype).eps, min(epsilon, torch.finfo(torch.float32).eps))
-    rest, rows = 0.5 * (matrix + matrix.transpose(0, 1)), []
-    for k in range(len(matrix)):
-        pivot = rest[0, 0]
-        vanishes = pivot <= tiny * diagonal[k]
-        if vanishes.any():
-            too_large = rest[0].abs() > _SLACK**0.5 * scale[k] * scale[k:]
-            invalid = invalid | (vanishes & ((pivot < -_SLACK * diagonal[k]) | too_large.any(0)))
-        row = rest[0] * pivot.masked_fill(vanishes, torch.inf).rsqrt()
-        rows.append(torch.cat([row.new_zeros(k, *row.shape[1:]), row]))
-        rest = rest[1:, 1:].addcmul(row[1:, None], row[1:], value=-1)
-    return torch.stack(rows), invalid
+    rest, rows, scales = 0.5 * (matrix + matrix.transpose(0, 1)), [], []
+    for k, least in enumerate(tiny * diagonal):
+        scales.append(rest[0, 0].masked_fill(rest[0, 0] <= least, torch.inf).rsqrt())
+        rows.append(torch.cat([rest.new_zeros(k, *rest.shape[2:]), rest[0]]))
+        row = rest[0, 1:] * scales[-1]
+        rest = rest[1:, 1:].addcmul(row[:, None], row, value=-1)
+    unscaled = torch.stack(rows)
+    pivots = unscaled.detach().diagonal().movedim(-1, 0)
+    # Where a pivot vanishes, so must the rest of its row.
+    is_indefinite = (pivots < -_SLACK * diagonal) | (unscaled.abs() > _SLACK**0.5 * bound).any(1)
+    is_skew = ~(skew.abs() <= 1e-3 * bound).all(1)
+    invalid = (is_skew | (is_indefinite & (pivots <= tiny * diagonal))).any(0)
+    return unscaled * torch.stack(scales)[:, None], invalid

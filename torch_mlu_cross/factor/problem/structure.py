@@ -5,14 +5,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 import scipy.sparse
-import scipy.sparse.csgraph
 import torch
 from torch import Tensor
 
 from ..manifolds.protocol import Space
 from ..model.feed import Format, take
 from ..model.table import Roster, State
-from ..sparse import ordering, tree
+from ..sparse import components, ordering, tree
 from ..sparse.analysis import Analysis
 from ..sparse.block_rows import Pattern, starts_of
 from .batch import FactorBatch
@@ -186,7 +185,7 @@ class Structure:
     def _find_parts(self) -> Parts:
         free = np.flatnonzero(~self.fixed)
         links = self.neighbours if len(free) == len(self.fixed) else self.neighbours[free][:, free]
-        number, labels = components(links)
+        number, labels = components.of_matrix(links)
         of_column = np.full(len(self.fixed), number)
         of_column[free] = labels
         of_factor = [of_column[own].min(1) for own in self.batch_columns]
@@ -229,10 +228,3 @@ def _kept(known: _Derived, name: Hashable, inputs: Any, make: Callable[[], _T]) 
     if found is None or found[0] != inputs:
         found = known[name] = inputs, make()
     return found[1]
-
-
-def components(links: scipy.sparse.sparray) -> tuple[int, np.ndarray]:
-    """How many connected pieces a square matrix of links has, and the piece of each row."""
-    if not links.shape[0]:
-        return 0, np.zeros(0, np.int64)
-    return scipy.sparse.csgraph.connected_components(links, directed=False)

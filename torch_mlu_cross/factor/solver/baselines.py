@@ -1,14 +1,13 @@
 """Finds the cameras that measure lengths, and so give their scene a scale."""
 
 import numpy as np
-import scipy.sparse
 import torch
 
 from ..model.table import State
 from ..model.views import View
 from ..problem.batch import FactorBatch
 from ..problem.problem import Problem
-from ..problem.structure import components
+from ..sparse import components
 
 
 def scaled_poses(problem: Problem, state: State) -> np.ndarray:
@@ -65,10 +64,7 @@ def _with_a_baseline(
                 known &= is_known[own[:, at]]
         owners.append(own[known, 0])
         offsets.append(offset.cpu().numpy().T[known])
-    first, second = np.concatenate(links, 1)
-    rig = components(
-        scipy.sparse.coo_array((np.ones(len(first)), (first, second)), (count, count))
-    )[1]
+    rig = components.of_links(count, *np.concatenate(links, 1))[1]
     owner, place = np.concatenate(owners), np.concatenate(offsets)
     any_place = np.zeros((count, 3))
     any_place[rig[owner]] = place

@@ -7,6 +7,7 @@ resists is worked out, and tried on J itself, which is twice as exact as J'J.
 import numpy as np
 import torch
 
+from ..compiler.mapping import mapped
 from ..errors import UnderconstrainedError, listed
 from ..model.table import State
 from ..problem.problem import Evaluation, Problem
@@ -97,7 +98,7 @@ def scene_notes(problem: Problem, here: Evaluation) -> list[str]:
         weak = columns.any_of(weak_points.damping(problem, here) > 0)
     for batch, own in problem.with_columns():
         if batch.model.depth and batch.symmetry:
-            depth = batch.model.depth(*batch.gather(state), *batch.data)
+            depth = mapped(batch.model.depth, *batch.gather(state), *batch.data)
             points = [k for k in batch.symmetry.moving if batch.spaces[k].is_position]
             behind[own[(depth <= 0).any(0).cpu().numpy()][:, points]] = True
     findings = {"seen too weakly to have a depth": weak, "behind a camera that sees it": behind}

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 import torch
 
 from ..errors import listed
@@ -19,7 +18,7 @@ from ..model.reuse import bytes_of
 from ..model.table import State
 from ..problem.batch import FactorBatch
 from ..problem.problem import Problem
-from ..problem.structure import components
+from ..sparse import components
 from . import baselines, symmetry
 
 
@@ -144,10 +143,7 @@ def _find_pieces(problem: Problem, live: list[Any]) -> Pieces:
                 moves[int(inverted and bool(batch.spaces[k].anchors)), own[:, k]] = True
             links += [own[:, [moving[0], other]].T for other in moving[1:]]
             ignored.append((own[:, moving[0]], motions))
-    first, second = np.concatenate(links, 1)
-    number, labels = components(
-        scipy.sparse.coo_array((np.ones(len(first)), (first, second)), (count, count))
-    )
+    number, labels = components.of_links(count, *np.concatenate(links, 1))
     of_piece = np.full(number, Motion.SIMILARITY.value)
     for touched, motions in ignored:
         of_piece[labels[touched]] &= motions.value

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor
 
+from ..compiler.mapping import mapped
 from ..manifolds.protocol import Motion, Space
 from ..model.model import ABSOLUTE, Symmetry
 from ..model.table import State
 from ..problem.batch import FactorBatch
-from ..problem.mapping import mapped
 
 # Each subset of the arguments takes a call, so beyond this many only the likeliest two are tried.
 _MOST_ARGUMENTS = 4

@@ -41,6 +41,14 @@ class Pattern:
             widths.astype(np.int32),
         )
 
+    def widened(self, times: int) -> "Pattern":
+        """With each block so many times as high and as wide."""
+        if times == 1:
+            return self
+        other = Pattern(self.col_ind, self.num_nz, times * self.heights, times * self.widths)
+        vars(other)["blocks"] = self.blocks
+        return other
+
     @functools.cached_property
     def column_starts(self) -> np.ndarray:
         """The first scalar column of each block column, and then their number."""
@@ -70,7 +78,9 @@ class Pattern:
 
 def starts_of(sizes: np.ndarray) -> np.ndarray:
     """Where each piece starts if they lie end to end, and then the total."""
-    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+    starts = np.zeros(len(sizes) + 1, np.int64)
+    starts[1:] = sizes
+    return starts.cumsum(out=starts)
 
 
 def spans(firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -188,7 +188,16 @@ def substitute(
             solution[i] = 0.0
     panels, room = pointer(memory, 2 * size), pointer(memory, plan.room)
     job = Substitution(
-        plan.layout, plan.columns, plan.room_size, 1, panels, right, solution, room, listener
+        plan.layout,
+        plan.graphs,
+        plan.columns,
+        plan.room_size,
+        1,
+        panels,
+        right,
+        solution,
+        room,
+        listener,
     )
     grain = -(-plan.graphs // plan.substituting_threads)
     run(plan.pool, plan.substitute, plan.graphs, grain, on_stack(job))

@@ -1,5 +1,6 @@
 """The result of elimination: a lower triangle L, with L L' the damped normal matrix."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,16 +32,20 @@ class Triangle:
     pivots: np.ndarray
 
     def solve(self, right: np.ndarray, forward: bool = True) -> np.ndarray:
-        """x with L L' x = `right`, or else L' x. Columns that are not eliminated get zero."""
+        """x with L L' x = `right`, or else L' x. Columns that are not eliminated get zero.
+
+        `right` is (graphs, columns), or a stack of those.
+        """
         analysis, (graphs, columns) = self.analysis, self.diagonal.shape
-        assert right.shape == self.diagonal.shape
-        solution, room = np.zeros(right.shape), np.empty((graphs, columns + analysis.tallest))
+        assert right.shape[-2:] == self.diagonal.shape
+        count = math.prod(right.shape[:-1])
+        solution, room = np.zeros(right.shape), np.empty((count, columns + analysis.tallest))
         right, listener = contiguous(right), np.array(signals.new_listener())
-        sizes = columns, room.shape[1], forward
+        sizes = graphs, columns, room.shape[1], forward
         job = Substitution(
             analysis.table.address, *sizes, self.panels, right, solution, room, listener
         )
-        substitute_graphs(job, graphs, threads_for(self.panels.size))
+        substitute_graphs(job, count, threads_for(count * analysis.entries))
         signals.raise_heard(listener)
         return solution
 
@@ -64,9 +69,10 @@ class Damping(NamedTuple):
 
 
 class Substitution(NamedTuple):
-    """`room` has, for each graph, the vector in elimination order and then one node's rows of it."""
+    """`room` has, for each right side, the vector in elimination order and then one node's rows of it."""
 
     layout: int
+    graphs: int
     columns: int
     room_size: int
     forward: int
@@ -84,7 +90,10 @@ def substitute_graphs(begin: int, end: int, address: int) -> None:
     nodes, column_starts, scalars = layout.nodes, layout.column_starts, layout.scalars
     for graph in range(begin, end):
         x = pointer(job.room, graph * job.room_size)
-        front, panels = pointer(x, job.columns), pointer(job.panels, graph * layout.entries)
+        front, panels = (
+            pointer(x, job.columns),
+            pointer(job.panels, graph % job.graphs * layout.entries),
+        )
         for i in range(column_starts[nodes]):
             x[i] = job.right[graph * job.columns + scalars[i]]
         for turn in range(0 if job.forward else nodes, 2 * nodes):

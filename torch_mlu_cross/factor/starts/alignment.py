@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from .links import WORLD, Layout, Linkage, Links, nearest_rotations, sum_by
+from .chordal import nearest_rotations
+from .links import WORLD, Layout, Linkage, Links, sum_by
 
 # A rotation that the links leave open, as about a straight road, is settled by this share of a pull
 # towards no turn at all.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ..compiler.mapping import mapped, mapped_to_several
 from ..factors import geometry
 from ..manifolds import so3
 from ..manifolds.groups import LieGroup
@@ -77,8 +78,8 @@ def frames(problem: Problem, state: State, group: LieGroup) -> Tensor | None:
         )
         x = improved(scale, solved[:, 0])
     if position.stop:
-        at_origin = torch.cat([torch.zeros_like(x[position]), x[dim:]])
-        offsets = group.act(take(at_origin, edges.first), edges.measured[position])
+        firsts = take(x[dim:], edges.first)
+        offsets = mapped(_in_the_world, group, firsts, edges.measured[position])
         solved = network.solve(x[position, None], None, offsets[:, None], edges.weight(position))
         x = improved(position, solved[:, 0])
     return x[..., :count]
@@ -88,16 +89,20 @@ def _rotations(
     network: Network, group: LieGroup, phi: Tensor, measured: Tensor, weight: Tensor
 ) -> Tensor:
     # Each row r of a rotation obeys r_second = Rz' r_first. In 2-D one row tells the other.
-    so = group.so
-    rows = so.matrix(so.exp(phi))[: 1 if group.dim == 2 else 3]
+    rows, turns = mapped(_matrices, group, phi), mapped(_matrices, group, -measured)
     # Around inconsistent loops the rows shrink by many orders, so they are found from zero and
     # rescaled while still in float64.
     kept = torch.from_numpy(~network.free).to(phi.device)
-    rows = network.solve(rows * kept, so.matrix(so.exp(-measured)), None, weight)
+    rows = network.solve(rows[: 1 if group.dim == 2 else 3] * kept, turns, None, weight)
     rows = (rows / rows.abs().amax((0, 1))).to(phi)
     if group.dim == 2:
         return (-rows[0, 1]).atan2(rows[0, 0])[None]
-    return so3.log(so3.from_matrix(_nearest_rotations(rows)))
+    phi, failed = mapped_to_several(_polar_factors, rows, masks=1)
+    # The iteration fails on a reflection and is slow near a singular matrix. Those few get an SVD.
+    if failed.any():
+        few = nearest_rotations(rows[:, :, failed].movedim(-1, 0).cpu().numpy())
+        phi[:, failed] = so3.log(so3.from_matrix(torch.from_numpy(few).to(phi).movedim(0, -1)))
+    return phi
 
 
 def _edges(problem: Problem, group: LieGroup, origin: int) -> _Edges | None:
@@ -123,19 +128,27 @@ def diagonal_information(batch: FactorBatch) -> Tensor:
     return diagonal if batch.weights is None else diagonal * batch.weights
 
 
-def _nearest_rotations(matrices: Tensor) -> Tensor:
-    """Project (3, 3, ...) on the rotations, by Newton's iteration for the polar factor."""
-    x = matrices
+def nearest_rotations(matrices: np.ndarray) -> np.ndarray:
+    """For (..., dim, dim) matrices, by the SVD."""
+    left, _, right = np.linalg.svd(np.nan_to_num(matrices, posinf=0, neginf=0))
+    left[..., -1] *= np.linalg.det(left @ right)[..., None]
+    return left @ right
+
+
+def _matrices(group: LieGroup, phi: Tensor) -> Tensor:
+    return group.so.matrix(group.so.exp(phi))
+
+
+def _in_the_world(group: LieGroup, frames: Tensor, offsets: Tensor) -> Tensor:
+    """Turned and scaled as by these frames, which come without their positions."""
+    return group.act(torch.cat([torch.zeros_like(offsets), frames]), offsets)
+
+
+def _polar_factors(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest rotations to (3, 3, ...) matrices by Newton's iteration, and where it has failed."""
     for _ in range(6):
         cofactors = ops.cross(x.roll(-1, 0), x.roll(-2, 0), 1)
         determinant = (x[0] * cofactors[0]).sum(0)
         root = (determinant.log() / 3).exp()
         x = (0.5 / root * x).addcmul(0.5 * root / determinant, cofactors)
-    # It fails on a reflection and is slow near a singular matrix. Those few get an SVD.
-    hard = ~(x.square().sum((0, 1)) < 3 + 1e-4)
-    if hard.any():
-        few = matrices[:, :, hard].movedim(-1, 0).cpu()
-        u, _, vh = torch.linalg.svd(few.nan_to_num(0, 0, 0))
-        u[..., 2] *= torch.linalg.det(u @ vh)[:, None]
-        x[:, :, hard] = (u @ vh).movedim(0, -1).to(x)
-    return x
+    return so3.log(so3.from_matrix(x)), ~(x.square().sum((0, 1)) < 3 + 1e-4)

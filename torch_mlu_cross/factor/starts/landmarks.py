@@ -8,9 +8,9 @@ from ..manifolds import poses
 from ..model.feed import take
 from ..model.table import State
 from ..problem.problem import Problem
-from ..problem.structure import components
 from ..solver.descent import descend
 from ..solver.options import Options
+from ..sparse import components
 
 # Stages are few enough that the time grows linearly with the graph.
 _MOST_STAGES, _LEAST_POSES = 64, 10
@@ -46,7 +46,7 @@ def grow(problem: Problem, base: State, options: Options) -> State:
     structure, columns = problem.structure, problem.structure.columns
     space = next(b.spaces[0] for b in problem.batches if b.model in sightings.SIGHTINGS)
     pose_columns = columns.of_space[space]
-    count, parts = len(pose_columns), components(structure.neighbours)[1][pose_columns]
+    count, parts = len(pose_columns), components.of_matrix(structure.neighbours)[1][pose_columns]
     # A factor arrives with its last pose, and a landmark with its first factor.
     time = np.full(len(columns), -1)
     time[pose_columns] = np.arange(count)

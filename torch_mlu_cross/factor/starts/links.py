@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 
@@ -19,7 +18,7 @@ from ..model.table import State
 from ..pose import Pose, Poses, unpack
 from ..problem.batch import FactorBatch
 from ..problem.problem import Problem
-from ..problem.structure import components
+from ..sparse import components
 from .chordal import diagonal_information, is_edge, is_prior
 
 WORLD = -1
@@ -84,11 +83,7 @@ class Linkage:
         self.links = _joined([links, self._relative(WORLD, at, value[..., at], *weights)])
 
         inner = self.links.select(self.links.first != WORLD)
-        shape = (len(self.columns),) * 2
-        ones = np.ones(len(inner.first))
-        self.pieces = components(
-            scipy.sparse.coo_array((ones, (inner.first, inner.second)), shape)
-        )[1]
+        self.pieces = components.of_links(len(self.columns), inner.first, inner.second)[1]
 
     @property
     def in_the_world(self) -> np.ndarray:
@@ -218,13 +213,6 @@ def measures_positions(problem: Problem, space: Poses) -> bool:
     seen = [own[:, 1] for b, own in problem.with_columns() if b.model in sightings.SIGHTINGS]
     has_prior = any(batch.model == geometry.prior_model(Vectors(space.dim)) for batch in batches)
     return any(has_prior or problem.structure.fixed[own].any() for own in seen)
-
-
-def nearest_rotations(matrices: np.ndarray) -> np.ndarray:
-    """For (..., dim, dim) matrices, by the SVD."""
-    left, _, right = np.linalg.svd(np.nan_to_num(matrices, posinf=0, neginf=0))
-    left[..., -1] *= np.linalg.det(left @ right)[..., None]
-    return left @ right
 
 
 def sum_by(labels: np.ndarray, count: int, x: np.ndarray) -> np.ndarray:

@@ -16,9 +16,9 @@ import scipy.sparse
 from ..model.losses import Cauchy
 from ..model.table import State
 from ..problem.problem import Problem
-from ..problem.structure import components
 from ..solver.descent import descend
 from ..solver.options import Options
+from ..sparse import components
 from . import geometric, landmarks
 from .surprises import Prediction, Surprises, decoys, only, squares, weighted
 from .thresholds import Thresholds
@@ -243,7 +243,7 @@ def _links(problem: Problem, factors: np.ndarray) -> scipy.sparse.csr_array:
 
 def _within_pieces(problem: Problem, links: scipy.sparse.csr_array) -> np.ndarray:
     """The factors between variables that the `links` already join."""
-    pieces = components(links)[1]
+    pieces = components.of_matrix(links)[1]
     return np.concatenate(
         [
             (own.shape[1] > 1) & (pieces[own] == pieces[own[:, :1]]).all(1)

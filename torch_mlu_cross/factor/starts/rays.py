@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..compiler.mapping import mapped
 from ..manifolds import poses, so3
 from ..model.feed import take
 from ..model.table import State
 from ..model.views import View
 from ..problem.batch import FactorBatch
-from ..problem.mapping import mapped
 
 _MOST_ROUNDS = 30
 # A step of this size, in radians, leaves an error of about its square.

@@ -17,7 +17,8 @@ from ..sparse.analysis import Analysis
 from ..sparse.block_rows import Pattern
 from ..sparse.triangle import Damping
 from .alignment import aligned
-from .links import Layout, Linkage, Links, nearest_rotations, sum_by
+from .chordal import nearest_rotations
+from .links import Layout, Linkage, Links, sum_by
 
 _EXTRA_ROWS = 2
 # The pull, in units of the cost for each pose. A weak one lets whole loops turn in one round, and a
@@ -71,12 +72,10 @@ class _System:
         world = np.zeros((dim + _EXTRA_ROWS, graphs, starts[-1]))
         world[:dim, :, -dim - 1 : -1] = np.eye(dim)[:, None]
         world[:dim, :, -1] = -self._centre[:, 0].T
-        self._right = [
-            -products.transposed_times(
-                pattern, self._values, products.times(pattern, self._values, row)
-            )
-            for row in world
-        ]
+        errors = (products.times(pattern, self._values, row) for row in world)
+        self._right = -np.stack(
+            [products.transposed_times(pattern, self._values, x) for x in errors]
+        )
 
     def factorize(self, pull: np.ndarray) -> None:
         self._pull, absolute = pull[:, None, None], np.zeros(self._right[0].shape)
@@ -86,12 +85,9 @@ class _System:
 
     def solve(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The matrices and positions that fit best with a pull towards `frames`."""
-        rows = []
-        for row, constant in enumerate(self._right):
-            right = constant.copy()
-            right[:, self._matrices] += self._pull * frames[:, :, row]
-            rows.append(self._triangle.solve(right))
-        solved = np.stack(rows, -1)
+        right = self._right.copy()
+        right[..., self._matrices] += self._pull * frames.transpose(2, 0, 1, 3)
+        solved = self._triangle.solve(right).transpose(1, 2, 0)
         return solved[:, self._matrices].swapaxes(2, 3), solved[:, self._positions]
 
 

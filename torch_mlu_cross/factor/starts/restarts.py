@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from scipy.spatial.transform import Rotation
 
+from ..compiler.mapping import mapped
 from ..model.model import ABSOLUTE
 from ..model.table import State
 from ..pose import Poses
@@ -60,7 +61,7 @@ def _another_start(problem: Problem, given: State, start: State, outcome: Outcom
     if not spaces or problem.is_constrained:
         return None
     costly = Fit.of(problem, outcome.evaluation).exceeds(_COSTLY)
-    turns = columns.join({space: _turns(space, start[space], solved[space]) for space in spaces})
+    turns = columns.join({s: mapped(_turns, s, start[s], solved[s]) for s in spaces})
     doubtful = costly | (problem.parts.columns.max(turns, 0.0) > _TURNED)
     state = (doubtful.any() and started_anew(problem, given, outcome, doubtful)) or solved
     if costly.any() and any(
