@@ -279,6 +279,7 @@ class Graph:
         progress: Callable[[str], None] | None = None,
         time_limit: float | None = None,
         unroll: int | None = None,
+        retries: int = 16,
     ) -> Result:
         """Minimise the cost. The graph stays as it was.
 
@@ -308,6 +309,8 @@ class Graph:
                 and returns its best point with the reason "time_limit".
             unroll: take exactly this many steps, in place of `max_iterations`. The gradient is then
                 the derivative of those very steps, converged or not, and reaches the guess too.
+            retries: a plan among obstacles that is not feasible is solved again from so many other
+                starts, as one batch. This is part of `initialize`.
 
         Raises:
             UnderconstrainedError: the factors leave some variables undetermined.
@@ -328,6 +331,7 @@ class Graph:
             deadline=deadline_after(time_limit),
             multipliers=multipliers_of(start),
             unroll=unroll,
+            retries=retries,
         )
         contents = self._contents
         return Result(solve(contents, _snapshot(start), options), contents.store.handles)

@@ -1,7 +1,7 @@
 """What a solve returns."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -9,13 +9,10 @@ import torch
 from torch import Tensor
 
 from .model.factors import Factors, measurement_of
-from .model.model import Model
-from .model.table import State
 from .model.values import Snapshot, Values, locate
 from .model.variables import VariablesLike
 
 if TYPE_CHECKING:
-    from .problem.problem import Problem
     from .solve import Solution
     from .solver.covariance import Covariances
 
@@ -37,7 +34,8 @@ class Result(Values):
 
     Attributes:
         cost: half the sum of squared whitened residuals, through any loss, without rejected edges.
-        initial_cost: that of the values given, which `cost` never exceeds but to meet constraints.
+        initial_cost: that of the values given, which `cost` exceeds only to meet constraints or to
+            clear obstacles.
         reduced_chi_squared: twice the cost for each degree of freedom, which is about 1 if the noise
             is as stated. It is NaN if there are only as many residuals as unknowns.
         history: the cost after initialisation, and after each of the `iterations` steps.
@@ -48,7 +46,8 @@ class Result(Values):
         rejected: the factors that the robust mode threw out.
         seconds: the time of each phase.
         violation: the most by which any hard constraint is not met.
-        clearance: the least distance of a planned body from an obstacle, along its whole way.
+        clearance: the least distance of a planned body from an obstacle or from itself, along its
+            whole way.
         limit_excess: by how much a plan's worst joint or speed is past its limit. Within, it is 0.
         feasible: whether the hard constraints are met, the clearance is positive and the limit
             excess is zero.
@@ -65,9 +64,6 @@ class Result(Values):
             Rejected(added[number], index, _ids(added[number], index), graph)
             for number, index, graph in solution.rejected
         ]
-        if not all(batch.model.is_measurement for batch in problem.batches):
-            # Now, as the obstacles may have moved by the time that somebody asks.
-            _ = self._margins
 
     @functools.cached_property
     def cost(self) -> Any:
@@ -158,11 +154,10 @@ class Result(Values):
 
     @functools.cached_property
     def _margins(self) -> tuple[np.ndarray, np.ndarray]:
-        """The clearance and the limit excess."""
-        problem, state = self._solution.problem, self._outcome.state
-        clearances = _measured(problem, state, lambda model: model.clearance)
-        excesses = _measured(problem, state, lambda model: model.excess)
-        return clearances.min(1, initial=np.inf), excesses.max(1, initial=0)
+        """Each graph's clearance and limit excess."""
+        if safety := self._solution.safety:
+            return safety.clearance.min(1), safety.excess.max(1)
+        return np.full(len(self._outcome.reasons), np.inf), np.zeros(len(self._outcome.reasons))
 
     def _shaped(self, per_graph: np.ndarray) -> Any:
         return torch.tensor(per_graph) if self._snapshot.batched else per_graph.item()
@@ -199,18 +194,6 @@ def multipliers_of(start: Values | None) -> tuple[Any, np.ndarray] | None:
     if not isinstance(start, Result) or start._solution.outcome.multipliers is None:
         return None
     return start._solution.problem.structure, start._solution.outcome.multipliers
-
-
-def _measured(
-    problem: "Problem", state: State, measure: Callable[[Model], Callable[..., Tensor] | None]
-) -> np.ndarray:
-    """(graphs, factors), for the factors whose model has that measure."""
-    found = [np.zeros((problem.form.graphs, 0))]
-    with torch.no_grad():
-        for batch in problem.batches:
-            if function := measure(batch.model):
-                found.append(function(*batch.gather(state), *batch.data).cpu().numpy())
-    return np.concatenate(found, 1)
 
 
 def _ids(factors: Factors, index: int) -> tuple[int, ...]:

@@ -17,7 +17,9 @@ from .problem.problem import Problem
 from .solver import diagnosis, digits, fit, gauge, implicit, linear, schur, unrolled
 from .solver.descent import Outcome, descend
 from .solver.options import Options
+from .solver.safety import Safety
 from .starts.choice import mix
+from .starts.detours import past_collisions
 from .starts.geometric import understands
 from .starts.restarts import past_doubt
 
@@ -29,6 +31,7 @@ class Solution(NamedTuple):
         rejected: for each such factor, the number of its `add`, its place there and its graph.
         constraints_met: for each graph.
         path: under `unroll`, the start and the steps from it, until their gradient is recorded.
+        safety: None unless it is a plan with obstacles or limits.
     """
 
     problem: Problem
@@ -41,6 +44,7 @@ class Solution(NamedTuple):
     notes: list[str]
     rejected: list[tuple[int, int, int]]
     path: tuple[State, list[unrolled.Taken]] | None = None
+    safety: Safety | None = None
 
 
 def solve(contents: Contents, start: Snapshot | None, options: Options) -> Solution:
@@ -178,6 +182,9 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
         initial_cost = problem.evaluate(given, jacobian=False).cost
         if not path:
             outcome = _no_worse_than_given(problem, outcome, given, initial_cost, options)
+    safety = Safety.of(problem, outcome)
+    if safety and options.initialize and options.max_iterations and not path:
+        outcome, safety = past_collisions(problem, outcome, safety, options, notes)
     diagnosis.check(problem, outcome)
     if isinstance(outcome.solver, linear.QR) and options.elimination is None:
         notes.append("went on by QR, as the normal equations were too badly conditioned")
@@ -189,7 +196,17 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
     met = np.ones(problem.form.graphs, bool) if outcome.met is None else outcome.met
     dtype = problem.form.dtype
     return Solution(
-        problem, outcome.state, dtype, outcome, initial_cost, quality, met, notes, rejected, path
+        problem,
+        outcome.state,
+        dtype,
+        outcome,
+        initial_cost,
+        quality,
+        met,
+        notes,
+        rejected,
+        path,
+        safety,
     )
 
 

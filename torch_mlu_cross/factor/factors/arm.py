@@ -1,7 +1,8 @@
 """The kinematics of a serial arm, and the spheres that stand for its body."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from ..errors import GraphError
 from ..manifolds import so3
 from ..pose import Pose, unpack
 from ..tensors import as_float_tensor, require_finite
+from . import urdf
 
 
 class Spheres(NamedTuple):
@@ -85,6 +87,36 @@ class Arm:
                 f"{self.lower[at]:g}, {self.upper[at]:g} and {self.max_speed[at]:g}"
             )
         self.spheres = None if spheres is None else _spheres(count, *spheres)
+
+    @classmethod
+    def from_urdf(
+        cls,
+        path: str | os.PathLike[str],
+        tip: str | None = None,
+        *,
+        base: Pose | None = None,
+        held: Mapping[str, float] | None = None,
+        packages: Mapping[str, str | os.PathLike[str]] | None = None,
+        spheres_per_link: int = 8,
+        radius: float | None = None,
+    ) -> "Arm":
+        """The chain from a URDF's root to the link `tip`, with its limits. It needs the `urdf` extra.
+
+        The file's collision spheres are kept as they are, and its boxes, cylinders and meshes are
+        covered by more. All that hangs from the chain, such as a gripper, is part of the body.
+
+        Args:
+            tip: may be left out if the file has only one end.
+            base: the pose of the root in the world.
+            held: positions at which joints stay, by name. Those off the chain stay at zero, or at the
+                limit nearest to it, unless they are named here.
+            packages: the folders of ROS packages with meshes, unless they lie around the file.
+            spheres_per_link: the most that cover one link. More fit closer, and take longer to plan.
+            radius: makes the body round links from joint to joint, and no shape or mesh is read.
+        """
+        most = spheres_per_link if radius is None else None
+        arguments = urdf.arm_arguments(path, tip, base, held or {}, packages or {}, most)
+        return cls(**arguments, radius=radius or 0.0)
 
     def positions(self, angles: Any) -> Tensor:
         """(..., joints + 1, 3) for (..., joints) angles: each joint, and then the tip."""

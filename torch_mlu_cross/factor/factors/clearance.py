@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..compiler.direct import tabulator
@@ -22,9 +21,9 @@ _GAPS_AT_ONCE = 1 << 18
 
 
 class _Stretches(NamedTuple):
-    """For each, its graph, its first positions and their change, and the gaps at its two ends."""
+    """For each, its group in all graphs, its start and its change, and the gaps at its two ends."""
 
-    graph: np.ndarray
+    group: np.ndarray
     start: np.ndarray
     change: np.ndarray
     before: np.ndarray
@@ -40,22 +39,25 @@ class Clearance:
 
     gaps: Gaps
 
-    def __call__(self, state: Tensor, next_state: Tensor) -> Tensor:
-        size, graphs, factors = len(state) // 2, *state.shape[1:]
+    def __call__(
+        self, state: Tensor, next_state: Tensor, groups: np.ndarray, count: int
+    ) -> np.ndarray:
+        size, graphs = len(state) // 2, state.shape[1]
         start, end = (x[:size].flatten(1).T.cpu().double().numpy() for x in (state, next_state))
         measure = tabulator(self.gaps, state[:size].flatten(1).T, self.gaps.count)
         rates = self.gaps.rates(np.abs(np.concatenate([start, end])).max(0, initial=0))
-        least, graph = np.full(graphs, np.inf), np.arange(graphs).repeat(factors)
+        least = np.full(graphs * count, np.inf)
+        group = (count * np.arange(graphs)[:, None] + groups).ravel()
         at_once = max(1, _GAPS_AT_ONCE // (_PARTS * self.gaps.count))
 
         def search(stretches: _Stretches, divisions: int) -> None:
-            graph, _, change, before, after = stretches
-            np.minimum.at(least, graph, np.minimum(before, after).min(1))
+            group, _, change, before, after = stretches
+            np.minimum.at(least, group, np.minimum(before, after).min(1))
             most_change = np.abs(change) @ rates
-            bound, best = 0.5 * (before + after - most_change), least[graph, None]
+            bound, best = 0.5 * (before + after - most_change), least[group, None]
             may_touch = (bound <= 0) & (best > 0)
             if divisions == _MOST_DIVISIONS:
-                np.minimum.at(least, graph, np.where(may_touch, bound, np.inf).min(1))
+                np.minimum.at(least, group, np.where(may_touch, bound, np.inf).min(1))
                 return
             may_be_least = (bound < best) & (most_change > self.gaps.resolution)
             doubtful = np.flatnonzero((may_touch | may_be_least).any(1))
@@ -68,11 +70,11 @@ class Clearance:
             starts = starts.reshape(-1, size)
             inner = measure(starts[len(change) :])
             before, after = np.vstack([whole.before, inner]), np.vstack([inner, whole.after])
-            graph, change = np.tile(whole.graph, _PARTS), np.tile(change, (_PARTS, 1))
-            return _Stretches(graph, starts, change, before, after)
+            group, change = np.tile(whole.group, _PARTS), np.tile(change, (_PARTS, 1))
+            return _Stretches(group, starts, change, before, after)
 
-        for first in range(0, len(graph), at_once):
+        for first in range(0, len(group), at_once):
             own = slice(first, first + at_once)
             ends = measure(start[own]), measure(end[own])
-            search(_Stretches(graph[own], start[own], end[own] - start[own], *ends), 0)
-        return torch.from_numpy(least[:, None])
+            search(_Stretches(group[own], start[own], end[own] - start[own], *ends), 0)
+        return least.reshape(graphs, count)

@@ -1,7 +1,8 @@
 """Factors for motion planning. A state is a vector of positions, or angles, and then their rates."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -110,12 +111,14 @@ def _finite(limit: Any) -> Any:
 
 def _smoothness(state: Tensor, next_state: Tensor, dt: Tensor, density: Tensor) -> Tensor:
     # Measured against the mean velocity, the two errors are independent.
+    gained = (next_state - state)[len(state) // 2 :]
+    errors = torch.cat([_slip(state, next_state, dt) * math.sqrt(12), gained])
+    return errors * (dt * density).rsqrt()
+
+
+def _slip(state: Tensor, next_state: Tensor, dt: Tensor, *_: Tensor) -> Tensor:
     (position, velocity), (next_position, next_velocity) = state.chunk(2), next_state.chunk(2)
-    slip = next_position - position - 0.5 * dt * (velocity + next_velocity)
-    return (
-        torch.cat([slip * (12 / dt**3).sqrt(), (next_velocity - velocity) * dt.rsqrt()])
-        * density.rsqrt()
-    )
+    return (next_position - position) / dt - 0.5 * (velocity + next_velocity)
 
 
 def _past_bounds(values: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
@@ -155,8 +158,8 @@ class _Limit:
 
 def _limit(name: str, past: Callable[..., Tensor], sides: int) -> Model:
     limit = _Limit(past, sides)
-    signed = Model(name, past, excess=limit.excess, affine=sides == 2)
-    return Model(name, limit, excess=limit.excess, signed=signed)
+    hinge = Model(name, limit, excess=limit.excess, limits_rates=past is not _past_positions)
+    return replace(hinge, signed=replace(hinge, residual=past, affine=sides == 2))
 
 
 @dataclass(frozen=True)
@@ -181,7 +184,7 @@ class _ReachPose:
         return torch.cat([offset, so3.log(so3.compose(back, rotor))])
 
 
-_SMOOTHNESS = Model("smoothness", _smoothness)
+_SMOOTHNESS = Model("smoothness", _smoothness, slip=_slip)
 _JOINT_LIMITS = _limit("joint_limits", _past_positions, 2)
 _RATE_LIMITS = _limit("speed_limit", _past_rates, 2)
 _SPEED_LIMIT = _limit("speed_limit", _past_speed, 1)

@@ -42,9 +42,12 @@ class Model:
             evaluator a pass for each row of a long residual.
         symmetry: None if it is not known, and has to be found by trial.
         opaque: the residual may use tensors that are not among its arguments.
-        clearance: gives (graphs, any) distances from obstacles, of which the least should be positive.
+        clearance: takes the variables, each factor's group and the number of groups, and gives
+            (graphs, groups) least distances from obstacles, which should be positive.
         room: gives the (2, positions) bounds within which to look for a way round those.
         excess: gives by how much each factor is past a limit.
+        limits_rates: that limit is on the second half of a state, its rates.
+        slip: gives by how much the mean rates between two states exceed what their own rates say.
         signed: what takes its place as a constraint, with the same arguments and data, and a
             residual of any size that has to be 0 or less. A hinge has no slope at its limit.
         affine: each entry of the residual is an affine function of the variables, which are
@@ -57,12 +60,14 @@ class Model:
     linearize: Callable[..., tuple[Tensor, Tensor]] | None = field(default=None, compare=False)
     symmetry: Symmetry | None = ABSOLUTE
     opaque: bool = False
-    clearance: Callable[..., Tensor] | None = field(default=None, compare=False)
+    clearance: Callable[..., Any] | None = field(default=None, compare=False)
     excess: Callable[..., Tensor] | None = field(default=None, compare=False)
     depth: Callable[..., Tensor] | None = field(default=None, compare=False)
     signed: "Model | None" = field(default=None, compare=False)
     affine: bool = field(default=False, compare=False)
     room: Callable[[], Any] | None = field(default=None, compare=False)
+    limits_rates: bool = field(default=False, compare=False)
+    slip: Callable[..., Tensor] | None = field(default=None, compare=False)
 
     @property
     def is_measurement(self) -> bool:

@@ -106,17 +106,20 @@ class FactorBatch:
     def select(self, keep: np.ndarray) -> "FactorBatch":
         """The factors where the mask `keep` is true."""
         at = torch.from_numpy(np.flatnonzero(keep))
-
-        def pick(x: Tensor) -> Tensor:
-            return x.index_select(-1, at.to(x.device))
-
-        return replace(
-            self,
+        return self.with_tensors(
+            lambda x: x.index_select(-1, at.to(x.device)),
             slots=self.slots[:, keep],
             origin=self.origin[:, keep],
+            trusted=self.trusted[keep],
+        )
+
+    def with_tensors(self, pick: Callable[[Tensor], Tensor], **others: Any) -> "FactorBatch":
+        """With `pick` of each of its tensors, and any other fields replaced."""
+        return replace(
+            self,
+            **others,
             data=tuple(map(pick, self.data)),
             whitener=None if self.whitener is None else pick(self.whitener),
-            trusted=self.trusted[keep],
             weights=None if self.weights is None else pick(self.weights),
             bounds=tuple(map(pick, self.bounds)),
         )

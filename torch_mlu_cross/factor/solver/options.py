@@ -13,6 +13,7 @@ ELIMINATIONS = ("cholesky", "qr", "schur", "iterative-schur")
 _DEFAULT_TOLERANCE = 1e-9
 # A gradient is that of the exact solution, so while iterations last the solve goes closer to it.
 _GRADIENT_TOLERANCE = 1e-14
+_MOST_RETRIES = 1024
 NEVER = 2**63 - 1
 
 
@@ -50,6 +51,7 @@ class Options:
     deadline: int = NEVER
     multipliers: tuple[Any, Any] | None = None
     unroll: int | None = None
+    retries: int = 0
 
     def __post_init__(self) -> None:
         if self.method not in _METHODS:
@@ -62,6 +64,8 @@ class Options:
             raise GraphError(f"max_iterations must be 0 or more, not {self.max_iterations!r}")
         if self.unroll is not None and (type(self.unroll) is not int or self.unroll < 1):
             raise GraphError(f"unroll must be a number of steps, 1 or more, not {self.unroll!r}")
+        if not isinstance(self.retries, int) or not 0 <= self.retries <= _MOST_RETRIES:
+            raise GraphError(f"retries must be from 0 to {_MOST_RETRIES}, not {self.retries!r}")
         for name in ("tolerance", "step_tolerance", "constraint_tolerance"):
             value = getattr(self, name) or 0.0
             if not isinstance(value, int | float) or not 0 <= value < math.inf:

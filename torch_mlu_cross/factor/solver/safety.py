@@ -1,0 +1,70 @@
+"""Whether a plan is clear of its obstacles and within its limits."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..model.table import State
+from ..problem.problem import Problem
+from .outcome import Outcome
+
+# Between two states that are both at a speed limit, the least acceleration takes a plan a little past it.
+_SLIP_ALLOWED = 1.05
+
+
+class Safety(NamedTuple):
+    """
+    Attributes:
+        clearance, excess: (graphs, parts), the least gap and the most by which a limit is passed.
+        met: (graphs, 1), whether the hard constraints are.
+    """
+
+    clearance: np.ndarray
+    excess: np.ndarray
+    met: np.ndarray
+
+    @classmethod
+    def of(cls, problem: Problem, outcome: Outcome) -> "Safety | None":
+        """None if there is neither an obstacle nor a limit. It records no gradient."""
+        if all(batch.model.is_measurement for batch in problem.batches):
+            return None
+        state, shape = outcome.state, (problem.form.graphs, problem.parts.number)
+        met = np.ones((shape[0], 1), bool) if outcome.met is None else outcome.met[:, None]
+        clearance, excess = np.full(shape, np.inf), np.zeros(shape)
+        with torch.no_grad():
+            slipped = _slipped(problem, state)
+            for batch, parts in zip(
+                problem.batches, problem.by_batch(problem.parts.factors.labels), strict=True
+            ):
+                if measure := batch.model.clearance:
+                    found = measure(*batch.gather(state), parts, shape[1])
+                    clearance = np.minimum(clearance, found)
+                if measure := batch.model.excess:
+                    # A constraint that is met may be past its bound by the tolerance.
+                    own = measure(*batch.gather(state), *batch.data).cpu().numpy()
+                    found = np.where(batch.hard & met, 0.0, own)
+                    if batch.model.limits_rates:
+                        later = measure(*batch.gather(slipped), *batch.data).cpu().numpy()
+                        found = np.maximum(found, later)
+                    np.maximum.at(excess.T, parts, found.T)
+        return cls(clearance, excess, met)
+
+    @property
+    def holds(self) -> np.ndarray:
+        return (self.clearance > 0) & (self.excess <= 0) & self.met
+
+
+def _slipped(problem: Problem, state: State) -> State:
+    """With the rates that the way to the next state really takes, less what is allowed.
+
+    Only a penalty ties positions to rates, so a plan with too little time keeps the rates within
+    their limit and moves faster all the same.
+    """
+    slipped = {space: values.clone() for space, values in state.items()}
+    for batch in problem.batches:
+        if slip := batch.model.slip:
+            arguments, slots = batch.gather(state), torch.from_numpy(batch.slots[0])
+            added = slip(*arguments, *batch.data)
+            slipped[batch.spaces[0]][len(added) :, :, slots] = arguments[0][len(added) :] + added
+    return {space: values / _SLIP_ALLOWED for space, values in slipped.items()}
