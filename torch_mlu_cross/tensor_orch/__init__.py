@@ -12,6 +12,7 @@ from .errors import CacheError, CellError, SweepError
 from .logical.config import Config
 from .logical.definition import Function, define
 from .logical.dim import Dim
+from .logical.dry_run import DryRun
 from .logical.result import Result
 from .logical.runtime import Runtime
 from .logical.tensor_node import TensorNode
@@ -24,6 +25,7 @@ __all__ = [
     "CellError",
     "Config",
     "Dim",
+    "DryRun",
     "File",
     "Function",
     "Node",

@@ -7,16 +7,23 @@ from ..errors import CellError
 from ..physical import assembly
 from ..physical.calls import Vertex, vertices_in
 from ..physical.engine import Engine
+from .dry_run import DryRun
 from .expansion import Grid
 from .result import Result
 
 
-def results(engine: Engine, nodes: Sequence[Any]) -> list[Result]:
+def dry_run(engine: Engine, nodes: Sequence[Any]) -> DryRun:
+    grid = Grid(nodes)
+    roots = [root for cells in grid.cells for root in vertices_in(cells)]
+    return DryRun(*engine._foresee(roots, grid.described()), grid.locate)
+
+
+def results(engine: Engine, nodes: Sequence[Any], compute: bool = True) -> list[Result]:
     """One run for all, so that what they share is computed once."""
     grid = Grid(nodes)
     roots = [list(vertices_in(cells)) for cells in grid.cells]
     run = engine._compute(
-        [root for own in roots for root in own], grid.locate, described=grid.described()
+        [root for own in roots for root in own], grid.locate, compute, grid.described()
     )
     found, start = [], 0
     for node, cells, own in zip(nodes, grid.cells, roots, strict=True):

@@ -7,6 +7,7 @@ from ..errors import SweepError
 from ..physical.engine import Engine
 from ..physical.node import Node
 from . import running
+from .dry_run import DryRun
 from .result import Result
 from .tensor_node import TensorNode
 
@@ -45,7 +46,21 @@ class Runtime(Engine):
         """
         if isinstance(node, Node):
             return self._compute_one(node)
-        found = running.results(self, _listed(node))
+        return self._results(node, compute=True)
+
+    def dry_run(self, node: TensorNode | Sequence[TensorNode] | Mapping[str, TensorNode]) -> DryRun:
+        """Count the hits and misses that `run` would have, and say why each miss is one."""
+        return running.dry_run(self, _listed(node))
+
+    def finished(self, node: Any) -> Any:
+        """As `run`, but with only the cells that the cache has now. The others are NaN.
+
+        It computes nothing and waits for nothing, so it may be called while another process runs.
+        """
+        return self._results(node, compute=False)
+
+    def _results(self, node: Any, compute: bool) -> Any:
+        found = running.results(self, _listed(node), compute)
         if isinstance(node, Mapping):
             return dict(zip(node, found, strict=True))
         return found[0] if isinstance(node, TensorNode) else found

@@ -11,6 +11,7 @@ from ..physical.engine import Engine
 from ..physical.node import Node
 from . import axes, conditions, display, expansion, nesting, running, scripts
 from .axes import Axes, Labelled, Swept
+from .dry_run import DryRun
 from .labels import MAX_CELLS
 from .result import Result
 
@@ -103,6 +104,16 @@ class TensorNode(Labelled, Swept, Lazy):
         """Compute it, by the runtime in whose `with` block this is, or else by `Runtime()`."""
         with Engine._current() as engine:
             return running.results(engine, [self])[0]
+
+    def dry_run(self) -> DryRun:
+        """Count the hits and misses that `run` would have, and say why each miss is one."""
+        with Engine._current() as engine:
+            return running.dry_run(engine, [self])
+
+    def finished(self) -> Result:
+        """The cells that the cache has now, even while another process runs. The others are NaN."""
+        with Engine._current() as engine:
+            return running.results(engine, [self], compute=False)[0]
 
     def __repr__(self) -> str:
         return f"<TensorNode {self._name()} ({self._sizes()})>"

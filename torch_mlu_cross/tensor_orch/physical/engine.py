@@ -10,6 +10,7 @@ from ..errors import CellError, SweepError
 from . import executors, store
 from .calls import Vertex
 from .plan import Plan
+from .reasons import Reasons
 from .scheduler import Run
 
 _Self = TypeVar("_Self", bound="Engine")
@@ -76,15 +77,12 @@ class Engine:
         from tqdm.auto import tqdm
 
         plan = Plan(roots, warn=self._cache is not None)
-        with self, store.opened(self._cache) as cache:
+        with self, store.opened(self._cache, create=compute) as cache:
             run = Run(plan, cache, self._allow_pickle, self._keep_going)
-            if run.missing and cache:
-                for node, text in described:
-                    if (number := plan.number.get(id(node))) is not None:
-                        run.coords[number] = text
             if not compute:
                 run.leave_unfinished(locate)
                 return run
+            run.label(described)
             progress = tqdm(
                 total=len(run.missing),
                 desc=f"{run.hits} hits, {len(run.missing)} misses",
@@ -102,6 +100,19 @@ class Engine:
                 for node, error in run.failures:
                     error.coords = locate(node)
         return run
+
+    def _foresee(
+        self, roots: Sequence[Vertex], described: Iterable[tuple[Vertex, str]]
+    ) -> tuple[int, list[tuple[Vertex, str]]]:
+        """How many hits a run would have, and each cell that it would compute, with the reason."""
+        plan = Plan(roots, warn=False)
+        with store.opened(self._cache, create=False) as cache:
+            run = Run(plan, cache, self._allow_pickle, self._keep_going)
+            run.label(described)
+            why = Reasons(plan, run.ledger, run.coords).of
+            if self._cache is None:
+                why = lambda number: "there is no cache"  # noqa: E731
+            return run.hits, [(plan.nodes[number], why(number)) for number in run.missing]
 
     def _compute_one(self, node: Vertex) -> Any:
         (value,) = self._compute([node]).values

@@ -1,13 +1,17 @@
 """Tells installed libraries, which a key knows by version, from the user's code, which it reads."""
 
+import contextlib
+import csv
 import dis
 import functools
 import importlib.metadata
 import importlib.util
+import os
 import site
 import sys
 import sysconfig
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
@@ -30,19 +34,43 @@ def is_single_dispatch(value: Any) -> bool:
 
 @functools.cache
 def is_library_file(filename: str) -> bool:
+    """Whether it belongs to Python or to an installed distribution, wherever that was put."""
+    return is_in_environment(filename) or _is_in_a_distribution(filename)
+
+
+@functools.cache
+def is_in_environment(filename: str) -> bool:
+    """Whether it is in this interpreter's own folders, or in this package."""
     if filename.startswith("<"):
         return filename.startswith("<frozen")
-    folders = [
-        sysconfig.get_path("stdlib"),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        _PACKAGE,
-    ]
-    path = Path(filename).resolve()
-    return any(path.is_relative_to(Path(str(folder)).resolve()) for folder in folders)
+    return os.path.join(os.path.realpath(filename), "").startswith(_own_folders())
 
 
-def is_library(module: str | None) -> bool:
+@functools.cache
+def _own_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return tuple(os.path.join(os.path.realpath(str(x)), "") for x in (*folders, _PACKAGE))
+
+
+def _is_in_a_distribution(filename: str) -> bool:
+    """As after `pip install --target`, or in another environment that is on `PYTHONPATH`."""
+    if filename.startswith("<"):
+        return False
+    path = Path(filename).absolute()
+    return any(path.relative_to(root).as_posix() in _installed_in(root) for root in path.parents)
+
+
+@functools.cache
+def _installed_in(root: Path) -> frozenset[str]:
+    """The files and folders that an installer has listed. A checkout has no such list."""
+    names: set[str] = set()
+    with contextlib.suppress(OSError, UnicodeError, csv.Error):
+        for record in root.glob("*.dist-info/RECORD"):
+            names.update(x[0] for x in csv.reader(record.read_text("utf-8").splitlines()) if x)
+    return frozenset(names | {name.partition("/")[0] for name in names})
+
+
+def is_library(module: str | None, has_file: Callable[..., bool] = is_library_file) -> bool:
     """Whether a module's name is that of an installed one. It imports nothing."""
     top = module.partition(".")[0] if isinstance(module, str) else ""
     if top in ("", "__main__"):
@@ -55,9 +83,7 @@ def is_library(module: str | None) -> bool:
     if spec is None:
         return False
     places = [spec.origin] if spec.has_location else list(spec.submodule_search_locations or ())
-    return spec.origin in ("built-in", "frozen") or (
-        bool(places) and all(map(is_library_file, places))
-    )
+    return spec.origin in ("built-in", "frozen") or (bool(places) and all(map(has_file, places)))
 
 
 @functools.cache

@@ -13,14 +13,15 @@ from typing import Any
 
 from ..._warn import warn_caller
 from ..errors import CellError, SweepError
-from . import assembly, codec
+from . import assembly
 from .attempts import Timed, TimedOut, inside_a_cell
 from .calls import Call, Vertex
 from .cells import Chunk, Done, Failed
 from .claims import Claims
 from .executors import Executor, Session
+from .ledger import Ledger
 from .plan import Plan
-from .store import Entry, Store, forgiving_damage
+from .store import Store
 from .watching import watchable
 
 # A chunk is sized to take about this long, which hides the cost of sending it.
@@ -57,12 +58,7 @@ class Run:
     def __init__(
         self, plan: Plan, store: Store | None, allow_pickle: bool, keep_going: bool
     ) -> None:
-        self.plan, self.store, self.allow_pickle, self.keep_going = (
-            plan,
-            store,
-            allow_pickle,
-            keep_going,
-        )
+        self.plan, self.keep_going = plan, keep_going
         self.hits = self.computed = 0
         self.values: list[Any] = []
         self.coords = [""] * len(plan.nodes)
@@ -82,7 +78,14 @@ class Run:
         # The cells that are ready, but that another run is computing.
         self._elsewhere: list[int] = []
         self._next_look, self._latency = 0.0, math.inf
+        self.ledger = Ledger(plan, store, allow_pickle, self._warn_once)
         self.missing = self._look_up()
+
+    def label(self, described: Iterable[tuple[Vertex, str]]) -> None:
+        """Take the labels of nodes, as the text that is stored with them."""
+        for node, text in described if self.missing and self.ledger.store else ():
+            if (number := self.plan.number.get(id(node))) is not None:
+                self.coords[number] = text
 
     def finish(self, start_workers: Callable[[], Executor], progress: Any) -> None:
         if self.missing:
@@ -99,6 +102,7 @@ class Run:
                 for own in self._queues.values():
                     session.check(own.call.task)
                 self._finish_in(session, progress)
+            self.ledger.commit()
         if self.failures and not self.keep_going:
             raise self.failures[0][1]
         self.values = [self._errors.get(root) or self._values[root] for root in self.plan.roots]
@@ -108,7 +112,7 @@ class Run:
         for root in self.plan.roots:
             if root not in self._values:
                 node = self.plan.nodes[root]
-                error = CellError(node._call.task._name, "it has not been computed", locate(node))
+                error = CellError(node._call.task._name, "not finished", locate(node))
                 self._errors[root] = error
         self.values = [self._errors.get(root) or self._values[root] for root in self.plan.roots]
 
@@ -129,19 +133,9 @@ class Run:
         return sorted(missing)
 
     def _load(self, numbers: list[int]) -> None:
-        if self.store is None:
-            return
-        by_key = {key: number for number in numbers if (key := self.plan.keys[number])}
-        store, self.store = self.store, None
-        with forgiving_damage():
-            for key, data, _ in store.get(sorted(by_key)):
-                try:
-                    self._values[by_key[key]] = codec.decode(data, self.allow_pickle)
-                    self.hits += 1
-                except Exception as error:  # Unpickling can raise anything.
-                    name = self.plan.nodes[by_key[key]]._call.task._name
-                    self._warn_once(f"a cached result of {name} is computed again: {error}")
-            self.store = store
+        for number, value in self.ledger.load(numbers):
+            self._values[number] = value
+            self.hits += 1
 
     def _enqueue(self) -> None:
         for number in self.missing:
@@ -200,13 +194,13 @@ class Run:
         keys, live = self.plan.keys, self.plan.live
         # A result that carries a gradient is not stored, so no run can wait for it.
         wanted = [key for number in flight.numbers if (key := keys[number]) and not live[number]]
-        if not (wanted and self._claims and self.store):
+        if not (wanted and self._claims and self.ledger.store):
             return True
         flight.claim, theirs = self._claims.take(wanted)
         if theirs:
             self._elsewhere += [number for number in flight.numbers if keys[number] in theirs]
             flight.numbers = [number for number in flight.numbers if keys[number] not in theirs]
-        if self.store.changed_elsewhere():
+        if self.ledger.store.changed_elsewhere():
             self._load(flight.numbers)
             found = [number for number in flight.numbers if number in self._values]
             flight.numbers = [number for number in flight.numbers if number not in self._values]
@@ -297,7 +291,7 @@ class Run:
         seconds = time.monotonic() - flight.started
         # A run that waits for these cells must find them once the claim is gone.
         if flight.claim and (busy if own.call.mapped else longest) > _LONG_SECONDS:
-            self._commit()
+            self.ledger.commit()
         self._release(flight)
         self._put_back([*again, *numbers[count:]])
         # On a distant cluster even an empty chunk takes longer than `_CHUNK_SECONDS`.
@@ -305,13 +299,6 @@ class Run:
         fitting = max(_CHUNK_SECONDS, 4 * self._latency) * count / max(seconds, 1e-9)
         own.chunk = int(max(1, min(fitting, 4 * own.chunk, _CHUNK_CELLS)))
         progress.update(count - len(again))
-
-    def _commit(self) -> None:
-        store, self.store = self.store, None
-        if store:
-            with forgiving_damage():
-                store.flush()
-                self.store = store
 
     def _may_retry(self, number: int, failed: Failed) -> bool:
         task = self.plan.nodes[number]._call.task
@@ -327,11 +314,11 @@ class Run:
 
     def _succeed(self, number: int, done: Done, seconds: float) -> None:
         self.computed += 1
-        self._values[number], key = done.value, self.plan.keys[number]
+        self._values[number] = done.value
         if done.attached:
             self._attached.add(number)
-        elif self.store and key:
-            self._store(self.store, key, number, seconds)
+        else:
+            self.ledger.add(number, done.value, self.coords[number], seconds)
         self._pass_on(number)
 
     def _pass_on(self, number: int) -> None:
@@ -344,18 +331,6 @@ class Run:
             self._waiting[dependent] -= 1
             if not self._waiting[dependent]:
                 self._make_ready(dependent)
-
-    def _store(self, store: Store, key: bytes, number: int, seconds: float) -> None:
-        name = self.plan.nodes[number]._call.task._name
-        try:
-            data = codec.encode(self._values[number])
-        except Exception as error:  # So can pickling.
-            self._warn_once(f"a result of {name} is not cached, as it cannot be stored: {error}")
-            return
-        self.store = None
-        with forgiving_damage():
-            store.put(Entry(key, name, data, self.coords[number], seconds))
-            self.store = store
 
     def _fail(self, number: int, failed: Failed) -> None:
         node = self.plan.nodes[number]

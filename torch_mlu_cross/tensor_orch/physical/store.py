@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -130,6 +130,38 @@ class Store:
         with self._explained():
             row = self._database.execute("SELECT text FROM notes WHERE id = ?", [name]).fetchone()
         return row[0] if row and isinstance(row[0], str) else None
+
+    def origins(self, functions: Collection[str]) -> list[tuple[str, str, bytes, bytes]]:
+        """The function, coords, call and arguments of each of their cells, the latest last."""
+        query = "SELECT function, coords, call, arguments FROM cells WHERE function IN"
+        with self._explained():
+            marks = ",".join("?" * len(functions))
+            return self._database.execute(
+                f"{query} ({marks}) ORDER BY used", [*functions]
+            ).fetchall()
+
+    def has_former(self, functions: Collection[str]) -> bool:
+        """Whether any of them has a cell from format 1."""
+        query = "SELECT 1 FROM cells WHERE call IS NULL AND function = ? LIMIT 1"
+        with self._explained():
+            return any(self._database.execute(query, [name]).fetchone() for name in functions)
+
+    def adopt(self, pairs: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+        """Those pairs of a key of format 1 and of today's key for which the first stands in.
+
+        A cell is tied to the first new key that it is asked for, so that an edit which only the
+        new keys show makes it a miss. One that is stored under the new key comes before it.
+        """
+        query = (
+            "SELECT arguments FROM cells WHERE key = ? AND call IS NULL"
+            " AND NOT EXISTS (SELECT 1 FROM cells WHERE key = ?)"
+        )
+        with self._explained():
+            rows = [(x, row) for x in pairs if (row := self._database.execute(query, x).fetchone())]
+        if untied := [(new, old) for (old, new), row in rows if row[0] is None]:
+            with contextlib.suppress(CacheError), self._transaction():
+                self._database.executemany("UPDATE cells SET arguments = ? WHERE key = ?", untied)
+        return [pair for pair, row in rows if row[0] in (None, pair[1])]
 
     def put(self, entry: Entry) -> None:
         with self._lock:
@@ -310,10 +342,10 @@ def bears_our_mark(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def opened(folder: str | os.PathLike[str] | None) -> Iterator[Store | None]:
+def opened(folder: str | os.PathLike[str] | None, create: bool = True) -> Iterator[Store | None]:
     """The store for one run, or None if there is to be none or it is damaged."""
     store = None
-    if folder is not None:
+    if folder is not None and (create or Path(folder, FILE_NAME).expanduser().exists()):
         with forgiving_damage():
             store = Store(folder)
     try:

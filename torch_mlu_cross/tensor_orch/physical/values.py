@@ -9,7 +9,7 @@ from torch import Tensor
 from ... import _torch_internals
 from ..errors import SweepError
 from .calls import Lazy, Task
-from .fingerprint import tensors_in
+from .fingerprint import Survey
 from .watching import SCALARS
 
 
@@ -56,6 +56,14 @@ class Settler:
                 return None
             found += tensors
         return found
+
+
+def tensors_in(value: Any) -> list[Tensor] | None:
+    """All that it holds or its code reaches, or None if some part of it cannot be read."""
+    survey = Survey()
+    if survey.over(value).problem or survey.unreadable:
+        return None
+    return [*(tensor for _, tensor in survey.tensors), *survey.ignored]
 
 
 def _held(leaves: list[Any]) -> list[Tensor] | None:
