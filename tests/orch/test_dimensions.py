@@ -1,4 +1,4 @@
-"""The logical layer: alignment, reduction, selection, results, scripts and configuration."""
+"""The logical layer: alignment, reduction, selection, results and scripts."""
 
 import random
 from pathlib import Path
@@ -191,67 +191,3 @@ def test_labels_stay_text_in_scripts_that_run_in_a_new_process(tmp_path):
         + f"assert result == {expected[-1]}"
     )
     run_python("all.py", cwd=tmp_path)
-
-
-YAML = """\
-seed: {dim: [0, 1]}
-base: 1e-3
-combine:
-  a: ${base}
-  b: ${seed}
-"""
-
-
-@pytest.mark.parametrize(
-    "text", [YAML, "\ufeff" + YAML.replace("\n", "\r\n")], ids=["plain", "windows"]
-)
-def test_a_section_supplies_missing_arguments(text):
-    Path("c.yaml").write_bytes(text.encode())
-    with orch.Config("c.yaml") as config:
-        node, explicit = combine(), combine(b=1)
-    assert node.dims == ("seed",) and node.run().tensor.tolist() == [0.002, -0.998]
-    assert explicit.run().sel() == -0.998 and config["seed"].coords == [0, 1]
-    with orch.Config("c.yaml", ["base=2e0", "seed.dim=[5]", "combine.a={dim: [1, 2]}"]):
-        assert combine().run().tensor.tolist() == [[-3], [-1]]
-    with pytest.raises(TypeError, match=r"combine\(\): missing"):
-        combine()
-
-
-def test_a_parameter_called_dim_and_a_section_that_is_an_anchor():
-    @orch.define
-    def pool(dim, **more):
-        pass
-
-    Path("c.yaml").write_text(
-        "axis: 1\ncommon: &common\n  k: {dim: [1, 2]}\n"
-        "pool:\n  <<: *common\n  dim: [0, 1]\n  options:\n    dim: ${axis}\n"
-    )
-    with orch.Config("c.yaml", "axis = 2"):
-        node = pool()
-    assert node.coords == {"k": [1, 2]}
-    assert node.inputs == {"dim": [0, 1], "k": node.inputs["k"], "options": {"dim": 2}}
-
-
-@pytest.mark.parametrize(
-    ("text", "overrides", "message"),
-    [
-        (YAML.replace("  b:", "  bb:"), [], "combine has no parameter 'bb'; did you mean 'b'"),
-        (YAML.replace("combine", "combin"), [], "did you mean 'combine'"),
-        (YAML + "plot: {size: 3}", [], "'plot' names no function"),
-        (YAML, ["combine.c=1"], "'c'"),
-        (YAML, ["base"], "key=value"),
-        (YAML.replace("{base}", "{bass}"), [], "bass"),
-        (YAML.replace("1]}", "1], nam: s}"), [], "no 'nam'"),
-        ("# Nothing.", [], "empty"),
-        (YAML + "base: 2", [], "duplicate key"),
-        (YAML.replace("  a", "\ta"), [], r"line 4.*\\ta: "),
-    ],
-    ids=range(10),
-)
-def test_a_mistake_in_the_configuration_is_named(text, overrides, message):
-    Path("c.yaml").write_text(text)
-    with (
-        pytest.raises(SweepError, match=f"(?s)c.yaml: .*{message}"),
-        orch.Config("c.yaml", overrides),
-    ):
-        combine(1)

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from .. import BackendError, __version__
 from .._extras import MissingExtraError
 from ..factor import GraphError
-from ..tensor_orch import CacheError
-from . import bench, cache, info, solve
+from ..tensor_orch import CacheError, SweepError
+from . import bench, cache, info, run, solve
 
-_COMMANDS = {"info": info, "bench": bench, "solve": solve, "cache": cache}
+_COMMANDS = {"info": info, "bench": bench, "solve": solve, "run": run, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +24,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
     try:
-        arguments = parser.parse_args(argv)
+        arguments, rest = parser.parse_known_args(argv)
+        # argparse cannot take a subcommand's KEY=VALUEs on both sides of an option.
+        if rest and (arguments.command != "run" or any(x.startswith("-") for x in rest)):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        if rest:
+            arguments.overrides += rest
         status = _COMMANDS[arguments.command].run(arguments)
         _flush_output()
         return status
@@ -33,7 +38,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:
         return 141
-    except (BackendError, CacheError, GraphError, MemoryError, MissingExtraError, OSError) as error:
+    except (
+        BackendError,
+        CacheError,
+        GraphError,
+        MemoryError,
+        MissingExtraError,
+        OSError,
+        SweepError,
+    ) as error:
         print(f"torch-mlu-cross: {_cause(error)}", file=sys.stderr)
         return 1
     finally:

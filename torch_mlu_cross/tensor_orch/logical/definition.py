@@ -25,27 +25,20 @@ class Function(Task):
     def __init__(self, task: Task, reduce: tuple[str, ...]) -> None:
         functools.update_wrapper(self, task.function, updated=())
         vars(self).update(vars(task), _reduce=reduce)
-        config.defined_names.add(self._name)
+        config.register(self._name, self.function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> TensorNode:
         try:
-            signature = inspect.signature(self.function)
-        except ValueError:  # Most of torch's own functions have none.
-            signature = inspect.signature(lambda *args, **kwargs: None)
-        try:
-            given = signature.bind_partial(*args, **kwargs).arguments.keys() | kwargs.keys()
-            configured = config.arguments_for(self._name, signature)
-            bound = signature.bind(
-                *args, **kwargs, **{k: v for k, v in configured.items() if k not in given}
-            )
+            bound, condition = config.bound_for(self._name, self.function, args, kwargs)
         except TypeError as error:
             raise TypeError(f"{self._name}(): {error}") from None
         # By name where that is possible, so that the spelling of a call does not change its key.
-        kinds = {signature.parameters[name].kind for name in bound.arguments}
+        kinds = {bound.signature.parameters[name].kind for name in bound.arguments}
         by_position = kinds & {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.VAR_POSITIONAL}
         keys: Iterable[str | int] = range(len(bound.args)) if by_position else bound.arguments
         inputs = dict([*zip(keys, bound.args, strict=False), *bound.kwargs.items()])
-        return TensorNode(self, inputs, self._reduce)
+        node = TensorNode(self, inputs, self._reduce)
+        return node if condition is None else node.where(condition)
 
     def __repr__(self) -> str:
         return f"<defined function {self._name}>"
@@ -57,6 +50,7 @@ def define(function: Callable[..., Any], /) -> Function: ...
 def define(
     *,
     reduce: str | Iterable[str] = (),
+    skip_failed: bool = False,
     vectorize: bool = False,
     cache: bool = True,
     depends: Any = (),
@@ -71,6 +65,7 @@ def define(
     /,
     *,
     reduce: str | Iterable[str] = (),
+    skip_failed: bool = False,
     vectorize: bool = False,
     cache: bool = True,
     depends: Any = (),
@@ -85,6 +80,8 @@ def define(
     Args:
         reduce: dimensions that it consumes. An argument that has any of them arrives as a tensor
             with these as its leading axes, or as nested lists if its cells do not stack.
+        skip_failed: under `keep_going`, reduce the cells that did not fail. A result that lacks
+            some is not cached, and neither is any that follows from it.
         vectorize: run all its missing cells in one `torch.vmap` call. Swept numbers arrive as tensors.
         cache: False for a function that must always run, and so must everything after it.
         depends: a further value for its key, such as a `File` that it opens, or a list of them.
@@ -100,6 +97,11 @@ def define(
     needs = _checked_needs(retries, timeout, gpus, threads)
     reduced, ignored = ((x,) if isinstance(x, str) else tuple(x) for x in (reduce, ignore))
     declared = tuple(depends) if isinstance(depends, list | tuple | Iterator) else (depends,)
+    if skip_failed:
+        if not reduced:
+            raise SweepError("skip_failed is for a reduction; give reduce= too")
+        # Nodes of one key are computed once, and one that may lack cells must not stand for another.
+        declared, needs["_skip_failed"] = (*declared, "skip_failed"), True
 
     def decorate(function: Callable[..., Any]) -> Function:
         if not callable(function):

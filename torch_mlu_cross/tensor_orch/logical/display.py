@@ -8,9 +8,10 @@ from typing import Any, TextIO
 import numpy as np
 
 from ..errors import CellError
+from ..physical import stacking
 from . import axes
 from .labels import Labels
-from .tables import leaves, to_numpy
+from .tables import leaves, score, to_numpy
 
 _MOST_ROWS, _WIDEST = 60, 48
 # A spreadsheet runs text that starts so as a formula.
@@ -31,16 +32,18 @@ def table(grid: Any, positions: np.ndarray, brief: bool = True) -> dict[str, lis
     settings = set(columns)
     errors: list[str | None] = [None] * len(positions)
     for row, cell in enumerate(grid._cells.ravel()[positions] if hasattr(grid, "_cells") else ()):
-        if isinstance(cell, CellError):
-            errors[row] = "".join(cell.traceback.strip().splitlines()[-1:])
-            continue
         for name, value in leaves(cell):
+            if isinstance(value, CellError):
+                errors[row] = "".join(value.traceback.strip().splitlines()[-1:])
+                continue
             name = f"value.{name}" if name in settings else name
             if name not in columns:
                 columns[name] = [None] * len(positions)
             columns[name][row] = value
     for name in columns.keys() - settings:
-        columns[name] = [np.nan if e else x for e, x in zip(errors, columns[name], strict=True)]
+        columns[name] = [
+            np.nan if e and x is None else x for e, x in zip(errors, columns[name], strict=True)
+        ]
     return columns | (
         {"cell error" if "error" in columns else "error": errors} if any(errors) else {}
     )
@@ -63,6 +66,29 @@ def text(grid: Any, positions: np.ndarray, most: int = _MOST_ROWS) -> str:
     header, rows = _shown(grid, positions, most)
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
+
+
+def ranking(name: str, column: list[Any], maximize: bool) -> tuple[np.ndarray, bool]:
+    """The rows from best to worst and then those that are NaN, and whether any is not."""
+    scores = np.array([score(value, f"the column {name!r}") for value in column], float)
+    return np.argsort(-scores if maximize else scores, kind="stable"), not np.isnan(scores).all()
+
+
+def side_by_side(results: dict[str, Any]) -> dict[str, Any]:
+    """Results that have the same cells, as one with a field for each. Others stay apart."""
+    first, *others = results.values()
+    if not others or any(
+        x.coords != first.coords
+        or axes.names_of(x._axes) != axes.names_of(first._axes)
+        or not np.array_equal(x._positions(), first._positions())
+        for x in others
+    ):
+        return results
+    rows = zip(*(x._cells.ravel().tolist() for x in results.values()), strict=True)
+    cells = stacking.objects([dict(zip(results, row, strict=True)) for row in rows])
+    joined = first._with(first._axes, cells)
+    joined._exists = first._exists
+    return {"": joined}
 
 
 def write_csv(columns: dict[str, list[Any]], file: TextIO) -> None:
@@ -96,13 +122,12 @@ def _settings(axis: Labels, brief: bool) -> dict[str, Labels]:
 
 def _shown(grid: Any, positions: np.ndarray, most: int) -> tuple[list[str], list[list[str]]]:
     long = len(positions) > most
-    ends = (
-        np.concatenate([positions[: most // 2], positions[-(most // 2) :]]) if long else positions
-    )
+    head = (most + 1) // 2
+    ends = np.delete(positions, slice(head, len(positions) - most + head)) if long else positions
     columns = table(grid, ends)
     rows = [list(map(_short, row)) for row in zip(*columns.values(), strict=True)]
     if long:
-        rows.insert(most // 2, ["..."] * len(columns))
+        rows.insert(head, ["..."] * len(columns))
     return list(map(_printable, columns)), rows
 
 

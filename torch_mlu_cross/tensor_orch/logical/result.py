@@ -1,7 +1,6 @@
 """The values of a sweep, with their labels."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -112,7 +111,7 @@ class Result(Labelled):
             field: which field to compare, where cells have several.
         """
         positions, values = (self if field is None else self[field])._finished()
-        scores = np.array([_score(value) for value in values])
+        scores = np.array([tables.score(value, "a cell") for value in values])
         valid = np.flatnonzero(scores == scores)
         if not len(valid):
             raise SweepError("no cell is best: each one failed or is NaN")
@@ -159,15 +158,3 @@ class Result(Labelled):
         if all(done):
             return positions, values
         return positions[done], [value for value in values if not isinstance(value, CellError)]
-
-
-def _score(value: Any) -> Any:
-    one = isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1
-    value = value.item() if one else value
-    if isinstance(value, int | float):
-        return value
-    if value is None:
-        return math.nan
-    fields = assembly.fields_of(value)
-    hint = f"; name one of the fields {list(fields)}" if fields else ""
-    raise SweepError(f"best compares single numbers, and a cell is a {type(value).__name__}{hint}")

@@ -96,6 +96,19 @@ def to_numpy(value: Any) -> Any:
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)[()]
 
 
+def score(value: Any, what: str) -> Any:
+    """The one number by which a value is ranked."""
+    one = isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1
+    value = value.item() if one else value
+    if isinstance(value, int | float):
+        return value
+    if value is None:
+        return math.nan
+    fields = fields_of(value)
+    hint = f"; name one of the fields {list(fields)}" if fields else ""
+    raise SweepError(f"single numbers are compared, and {what} has a {type(value).__name__}{hint}")
+
+
 def _row(cell: Any) -> Any:
     fields = {} if isinstance(cell, CellError) else fields_of(cell)
     return {"value": cell} if fields is None else fields

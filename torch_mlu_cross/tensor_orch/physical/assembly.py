@@ -5,9 +5,11 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..errors import SweepError
 from . import stacking
-from .calls import Recipe, Stack, Vertex
+from .calls import Recipe, Stack, Vertex, vertices_in
 
 
 def resolved(argument: Any, value_of: Callable[[Vertex], Any]) -> Any:
@@ -20,6 +22,29 @@ def resolved(argument: Any, value_of: Callable[[Vertex], Any]) -> Any:
     if argument.recipe:
         return assemble(argument.recipe, items)
     return stacking.stack_or_list(items, argument.shape)
+
+
+def without_failed(
+    arguments: Sequence[Any], failed: Callable[[Vertex], bool]
+) -> tuple[Any, ...] | None:
+    """A reduction's arguments, all without the positions at which any has failed.
+
+    None if no position is left, or if an argument that is not reduced has failed.
+    """
+
+    def is_whole(argument: Any) -> bool:
+        return not any(map(failed, vertices_in([argument])))
+
+    blocks = {at: x for at, x in enumerate(arguments) if type(x) is Stack and not x.recipe}
+    keep = np.logical_and.reduce([list(map(is_whole, block.items)) for block in blocks.values()])
+    if not keep.any() or not all(is_whole(x) for at, x in enumerate(arguments) if at not in blocks):
+        return None
+    left = list(arguments)
+    for at, block in blocks.items():
+        items = stacking.objects(block.items).reshape(block.shape)
+        items = stacking.kept(items, keep.reshape(block.shape))
+        left[at] = Stack(items.ravel().tolist(), items.shape)
+    return tuple(left)
 
 
 def assemble(recipe: Recipe, items: Sequence[Any]) -> Any:

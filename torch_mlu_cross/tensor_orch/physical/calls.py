@@ -18,6 +18,7 @@ class Task:
     _timeout: float | None = None
     _gpus: float = 0
     _threads: int | None = None
+    _skip_failed: bool = False
 
     @property
     def _name(self) -> str:

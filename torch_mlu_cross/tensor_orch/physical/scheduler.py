@@ -72,6 +72,9 @@ class Run:
         self._dependents: dict[int, list[int]] = {}
         self._queues: dict[int, _Queue] = {}
         self._active: set[_Queue] = set()
+        # For a reduction that goes on without inputs that failed: the first error, and what is left.
+        self._skipped: dict[int, CellError] = {}
+        self._left: dict[int, tuple[Any, ...]] = {}
         self._tries: dict[int, int] = {}
         self._retried: set[str] = set()
         self._claims = Claims(store.path.parent) if store else None
@@ -249,10 +252,8 @@ class Run:
         def value_of(node: Vertex) -> Any:
             return values[number_of[id(node)]]
 
-        rows = [
-            tuple([assembly.resolved(x, value_of) for x in nodes[number]._arguments])
-            for number in numbers
-        ]
+        given = [self._left.get(number) or nodes[number]._arguments for number in numbers]
+        rows = [tuple([assembly.resolved(x, value_of) for x in row]) for row in given]
         live = [self.plan.live[number] for number in numbers]
         if self._attached:
             live = [
@@ -326,11 +327,32 @@ class Run:
         for source in self.plan.inputs(number):
             self._uses[source] -= 1
             if not self._uses[source]:
-                del self._values[source]
+                self._values.pop(source, None)
         for dependent in self._dependents.pop(number, ()):
-            self._waiting[dependent] -= 1
-            if not self._waiting[dependent]:
-                self._make_ready(dependent)
+            self._wake(dependent)
+
+    def _wake(self, number: int) -> None:
+        """One more of its inputs has ended."""
+        self._waiting[number] -= 1
+        if self._waiting[number]:
+            return
+        if number in self._skipped:
+            left = assembly.without_failed(
+                self.plan.nodes[number]._arguments,
+                lambda node: self.plan.number[id(node)] in self._errors,
+            )
+            if left is None:
+                self._queue_of(number).unready -= 1
+                self._doom(number, self._skipped[number])
+                return
+            self._left[number] = left
+            # Their keys stand for all the inputs.
+            tainted = [number]
+            while tainted:
+                if self.plan.keys[at := tainted.pop()]:
+                    self.plan.keys[at] = None
+                    tainted += self._dependents.get(at, ())
+        self._make_ready(number)
 
     def _fail(self, number: int, failed: Failed) -> None:
         node = self.plan.nodes[number]
@@ -341,10 +363,17 @@ class Run:
         self.failures.append((node, error))
         if failed.fatal:
             raise error
+        self._doom(number, error)
+
+    def _doom(self, number: int, error: CellError) -> None:
+        """Give up a cell, and those that need it."""
         self._errors[number], doomed = error, [number]
         while doomed:
             for dependent in self._dependents.pop(doomed.pop(), ()):
-                if dependent not in self._errors:
+                if self.plan.nodes[dependent]._call.task._skip_failed and self.keep_going:
+                    self._skipped.setdefault(dependent, error)
+                    self._wake(dependent)
+                elif dependent not in self._errors:
                     self._errors[dependent] = error
                     self._queue_of(dependent).unready -= 1
                     doomed.append(dependent)
