@@ -177,3 +177,13 @@ def test_a_mistake_is_named_without_a_traceback(capsys, arguments, message):
     assert main(["run", *arguments.split()]) == 1
     printed = capsys.readouterr().err
     assert message in printed and "Traceback" not in printed and "tensor_orch" not in printed
+
+
+def test_a_dry_run_and_a_look_at_what_is_finished_compute_nothing(capsys):
+    table("trial:fit", "lr=1")
+    assert main(["run", "trial:fit", "lr=1,2", "--dry-run"]) == 0
+    done, waiting = table("trial:fit", "lr=1,2", "--finished")
+    assert done["loss"] == 6 and waiting["error"] == "not finished"
+    capsys.readouterr()
+    table("trial:fit", "lr=1,2")
+    assert "1 from the cache, 1 computed" in capsys.readouterr().out
