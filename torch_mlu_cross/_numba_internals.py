@@ -1,7 +1,7 @@
 """The one home of Numba's private names.
 
 Without `cgutils` or `AttributeTemplate` this module does not import, and the error names it. Without
-any of the others code is compiled in each process, or float16 is left to torch.
+any of the others code is compiled in each process or more slowly, or float16 is left to torch.
 """
 
 import contextlib
@@ -17,6 +17,8 @@ __all__ = [
     "c_function",
     "cgutils",
     "disk_cache",
+    "ignoring_literals",
+    "link_only_options",
     "set_cache",
     "target_features",
 ]
@@ -47,6 +49,48 @@ def c_function(
     prepare(compiled)
     compiled.compile()
     return compiled
+
+
+def link_only_options() -> dict[str, Any]:
+    """Options of `njit` for a function that only other compiled functions call.
+
+    Numba optimises each function and makes machine code of it, with a copy of all that it calls. So
+    a helper five calls deep gets that done five times, and only the last is ever run.
+    """
+    try:
+        from llvmlite.binding import parse_assembly
+        from numba.core.codegen import JITCodeLibrary
+        from numba.core.compiler import Compiler
+    except _CHANGED:
+        return {}
+
+    class Library(JITCodeLibrary):
+        _final_module: Any
+
+        def _optimize_final_module(self) -> None:
+            pass
+
+        def _finalize_final_module(self) -> None:
+            # Numba writes to each function's environment variable, so those must be in memory.
+            whole = self._final_module
+            own = [str(x) for x in whole.global_variables if "NumbaEnv" in x.name]
+            self._final_module = parse_assembly("\n".join(own))
+            super()._finalize_final_module()
+            self._loaded, self._final_module = self._final_module, whole
+
+    class LinkOnly(Compiler):
+        def __init__(self, typing: Any, target: Any, _: Any, *others: Any) -> None:
+            super().__init__(typing, target, Library(target.codegen(), "helper"), *others)
+
+    return {"pipeline_class": LinkOnly}
+
+
+def ignoring_literals(dispatcher: Any) -> Any:
+    """Numba would compile it anew for each constant that a compiled caller passes."""
+    with contextlib.suppress(*_CHANGED):
+        template_for, plain = dispatcher.get_call_template, numba.types.unliteral
+        dispatcher.get_call_template = lambda args, kws: template_for([*map(plain, args)], kws)
+    return dispatcher
 
 
 def disk_cache(function: Any, wrap_store: Callable[[Any], Any]) -> Any:

@@ -5,7 +5,7 @@ import time
 import numba
 import pytest
 
-from torch_mlu_cross.factor.sparse import calls, signals
+from torch_mlu_cross.factor.sparse import calls, compiled, signals
 from torch_mlu_cross.factor.sparse.compiled import pointer
 
 
@@ -38,3 +38,13 @@ def test_what_python_raises_comes_out_and_nothing_more_is_called():
     with pytest.raises(KeyError, match="lost"):
         signals.listening(call_twice, id(fail))
     assert len(seen) == 1
+
+
+def test_a_helper_is_compiled_once_and_gets_machine_code_only_inside_a_kernel():
+    @compiled.helper
+    def scaled(x, times):
+        return x * times
+
+    assert numba.njit(lambda x: scaled(x, 2) + scaled(x, 3))(1.5) == 7.5
+    (only,) = scaled.overloads.values()
+    assert not only.library.get_pointer_to_function(only.fndesc.mangled_name)

@@ -15,7 +15,7 @@ from numba import types
 from numba.extending import intrinsic, register_jitable
 
 from ... import _jit
-from ..._numba_internals import cgutils
+from ..._numba_internals import cgutils, ignoring_literals, link_only_options
 
 # A contiguous array in Python, and a pointer to its first entry in compiled code.
 Floats = Annotated[Any, types.float64]
@@ -24,6 +24,7 @@ Indices = Annotated[Any, types.int32]
 Flags = Annotated[Any, types.uint8]
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_OF_HELPERS = {**_OPTIONS, **link_only_options(), "no_cpython_wrapper": True, "_nrt": False}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -40,12 +41,12 @@ def c_kernel(function: Callable[..., Any], signature: Any) -> Any:
 
 def helper(function: Callable[..., Any]) -> Any:
     """A function that only kernels call. It allocates nothing."""
-    return numba.njit(**_OPTIONS, no_cpython_wrapper=True, _nrt=False)(function)
+    return ignoring_literals(numba.njit(**_OF_HELPERS)(function))
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """A helper that LLVM copies into each kernel that calls it."""
-    return register_jitable(**_OPTIONS, forceinline=True, _nrt=False)(function)
+    return register_jitable(**_OF_HELPERS, forceinline=True)(function)
 
 
 @intrinsic
