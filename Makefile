@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint wheel
+.PHONY: demo docs test lint wheel
 
 demo: $(INSTALLED)
 	$(BIN)/torch-mlu-cross info
@@ -23,6 +23,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --cache-dir=/dev/null
+
+# Builds the manual in out/site. A broken link fails, and so does a public name with no entry.
+docs: $(INSTALLED)
+	PATH="$(BIN):$$PATH" $(BIN)/python -m mkdocs build
 
 # Builds dist/, and tries the wheel in a new environment that has none of the extras.
 wheel: $(INSTALLED)

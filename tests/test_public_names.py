@@ -82,7 +82,7 @@ def python_lines():
 
 
 def command_lines():
-    for name, module in cli._COMMANDS.items():
+    for name, module in cli.COMMANDS.items():
         module.add_arguments(parser := argparse.ArgumentParser(add_help=False))
         yield f"torch-mlu-cross {name}"
         for action in parser._actions:

@@ -11,7 +11,7 @@ from ..factor import GraphError
 from ..tensor_orch import CacheError, SweepError
 from . import bench, cache, info, run, solve
 
-_COMMANDS = {"info": info, "bench": bench, "solve": solve, "run": run, "cache": cache}
+COMMANDS = {"info": info, "bench": bench, "solve": solve, "run": run, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="torch-mlu-cross")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    for name, module in COMMANDS.items():
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         if rest:
             arguments.overrides += rest
-        status = _COMMANDS[arguments.command].run(arguments)
+        status = COMMANDS[arguments.command].run(arguments)
         _flush_output()
         return status
     except KeyboardInterrupt:

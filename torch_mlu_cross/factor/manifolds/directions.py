@@ -71,3 +71,4 @@ def angles_between(x: Tensor, y: Tensor) -> Tensor:
 
 
 S2: Manifold = Directions()
+"""The manifold of directions, as (..., 3) unit vectors. A step is two angles across the direction."""

@@ -98,4 +98,6 @@ class Rotations(LieGroup):
 
 
 SO2: Manifold = Rotations(2)
+"""The manifold of 2-D `Rotation`s. A step is an angle."""
 SO3: Manifold = Rotations(3)
+"""The manifold of 3-D `Rotation`s. A step is a rotation vector in the variable's own frame."""

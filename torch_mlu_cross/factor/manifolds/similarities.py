@@ -91,3 +91,4 @@ class Similarities(LieGroup):
 
 
 Sim3: Manifold = Similarities()
+"""The manifold of `Similarity`s. A step is a translation, a rotation and the scale's logarithm."""
