@@ -156,14 +156,15 @@ def main() -> None:
     arguments = parser.parse_args()
     arm = factor.Arm.from_urdf(arguments.urdf, arguments.tip)
     check, seconds, gaps = Check(arguments.urdf, arm), {False: [], True: []}, []
-    print(machine())
+    torch.set_num_threads(1)
+    print(machine(), "(times are of the processor, for optimize() alone)")
     for seed in range(arguments.scenes):
         scene, grid, start, goal = task(arm, seed)
         goal = arm.pose(goal) if arguments.pose else goal
         graph, x = graph_for(arm, grid, start, goal, arguments.hard)
-        began = time.perf_counter()
+        began = time.process_time()
         result = graph.optimize()
-        took = time.perf_counter() - began
+        took = time.process_time() - began
         print(f"scene {seed}: feasible {result.feasible} in {took:.2f} s", *result.notes, sep="; ")
         if result.feasible:
             seconds["other starts" in result.seconds].append(took)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import minimize
 
 from torch_mlu_cross import factor, use_backend
 from torch_mlu_cross.factor import Arm, DistanceGrid, GraphError, Pose
@@ -35,7 +36,7 @@ def walled():
     return DistanceGrid.from_occupancy((x.abs() < 0.3) & ((y - 1.4).abs() > 0.3), [-2, -2], 0.05)
 
 
-def through_the_wall(ends=(-1.5, 1.5), graph=None):
+def through_the_wall(ends=(-1.5, 1.5), graph=None, hard=False):
     """`ends` are the x of the start and the goal, for each graph if there are several."""
     ends = torch.tensor(ends, dtype=F64)
     graph = graph or factor.Graph(batch=len(ends) if ends.dim() > 1 else None)
@@ -44,7 +45,8 @@ def through_the_wall(ends=(-1.5, 1.5), graph=None):
     x = graph.add_vectors(guess, name="state")
     graph.fix(x[[0, -1]])
     graph.add(factor.smoothness(x[:-1], x[1:], 0.2))
-    graph.add(factor.collision(x[:-1], x[1:], WALL, 0.1, margin=0.1), sigmas=0.02)
+    wall = factor.collision(x[:-1], x[1:], WALL, 0.1, margin=0.1)
+    graph.constrain(wall) if hard else graph.add(wall, sigmas=0.02)
     return graph, x
 
 
@@ -142,7 +144,9 @@ def test_a_plan_that_ends_in_collision_is_tried_from_other_starts_as_one_batch(m
         detours, "descend", lambda p, *r: sizes.append(p.form.graphs) or descend(p, *r)
     )
     result = graph.optimize()
-    assert sizes == [16, 16, 1] and "of 16 other starts led to one that is" in result.notes[0]
+    assert (
+        sizes == [16, 16, 1] and "of 16 other starts led clear of the obstacles" in result.notes[0]
+    )
     assert result.converged and result.feasible and WALL.distance(densely(result[x])).min() > 0.1
     assert result[x[[0, -1]]].equal(graph.guess()[x[[0, -1]]])
     assert result.cost == pytest.approx(graph.cost(result).item())
@@ -195,13 +199,105 @@ def test_the_torch_evaluator_finds_the_same_way():
     assert result.feasible and result.cost == pytest.approx(graph.optimize().cost, rel=1e-6)
 
 
-def test_a_plan_cannot_keep_its_speed_by_slipping():
+@pytest.mark.parametrize("hard", [False, True])
+def test_a_plan_cannot_keep_its_speed_by_slipping(hard):
     graph, x = straight_plan([0.0], [4.0])
-    graph.add(factor.speed_limit(x, 0.5, margin=0.05), sigmas=1e-4)
+    limit = factor.speed_limit(x, 0.5, margin=0.01)
+    graph.constrain(limit) if hard else graph.add(limit, sigmas=1e-4)
     result = graph.optimize()
     speed = result[x][:, 0].diff().max().item() * 6
     assert result[x][:, 1].max() < 0.5 and speed > 0.9 and not result.feasible
     assert result.limit_excess == pytest.approx(speed / 1.05 - 0.5, abs=0.02)
+    assert "it needs more time" in result.notes[0]
+
+
+@pytest.mark.parametrize("density", [1e-6, 1, 1e6])
+def test_hard_obstacles_and_limits_hold_whatever_the_weights_and_give_scipys_optimum(density):
+    distance, grid = ball([0.1, -0.05], 0.6)
+    graph, x = straight_plan([-1.5, -1.5], [1.5, 1.5], count=13)
+    graph.factors[0].update(density=density)
+    obstacle = graph.constrain(factor.collision(x[:-1], x[1:], grid, 0.1, margin=0.05, samples=2))
+    speed = graph.constrain(factor.speed_limit(x, 1.6))
+    walls = graph.constrain(factor.joint_limits(x, [-math.inf, -1.5], [1.5, 1.5]))
+    graph.add(factor.prior(x[-3], [25, 1, 0, 0]), sigmas=density**0.5)
+    result = graph.optimize()
+    assert result.converged and result.feasible and not result.notes and result.limit_excess == 0
+    assert all(result.active(handle).any() for handle in (obstacle, speed, walls))
+    assert result[x][:, 0].max() == 1.5
+    assert result[x][:, 2:].norm(dim=1).max().item() == pytest.approx(1.6, abs=1e-10)
+    assert distance(densely(result[x])).min() > 0.1
+    if density != 1:
+        return
+
+    def states(inner):
+        return np.vstack([result[x[0]], inner.reshape(-1, 4), result[x[-1]]])
+
+    def cost(inner):
+        (q, v), dt = np.split(states(inner), 2, 1), 1 / 3
+        slip = np.diff(q, axis=0) - dt * (v[1:] + v[:-1]) / 2
+        pull = np.square(states(inner)[-3] - [25, 1, 0, 0]).sum() / 2
+        return (
+            6 * np.square(slip).sum() / dt**3 + np.square(np.diff(v, axis=0)).sum() / dt / 2 + pull
+        )
+
+    def room(inner):
+        q, v = np.split(states(inner), 2, 1)
+        samples = np.vstack([q[:-1] + share * np.diff(q, axis=0) for share in (0.25, 0.75)])
+        gaps = np.linalg.norm(samples - [0.1, -0.05], axis=1) - 0.75
+        return np.concatenate([gaps, 1.6**2 - np.square(v[1:-1]).sum(1), 1.5 - q[1:-1].ravel()])
+
+    near = result[x[1:-1]].numpy().ravel() + 0.01
+    theirs = minimize(cost, near, constraints={"type": "ineq", "fun": room}, tol=1e-9)
+    assert result.cost == pytest.approx(theirs.fun, rel=1e-5)
+
+
+def test_an_arm_under_hard_limits_reaches_a_pose_from_a_guess_that_stands_still():
+    distance, grid = ball([1.2, 0, 0.2], 0.3)
+    graph, x = straight_plan([-1, 0, 0.3], [-1, 0, 0.3])
+    graph.free(x[-1])
+    graph.fix(x[-1], entries=slice(3, None))
+    graph.constrain(factor.reach(x[-1], ARM, ARM.positions([1, 0, 0.3])[-1]))
+    graph.constrain(factor.collision(x[:-1], x[1:], grid, ARM, margin=0.08))
+    graph.constrain(factor.joint_limits(x, [-2, -0.2, -2], [2, 1.5, 2]))
+    rates = graph.constrain(factor.speed_limit(x, [0.7, 3, math.inf], each=True))
+    result = graph.optimize(retries=0)
+    assert result.converged and result.feasible and result.active(rates).any()
+    assert result[x][:, 3].max() == 0.7 and result[x][:, 1].min() >= -0.2
+    assert distance(ARM.positions(densely(result[x]))).min() > 0.05
+    assert result.iterations < graph.optimize(initialize=False).iterations
+
+
+def test_a_hard_plan_is_tried_from_other_starts_too():
+    graph, x = through_the_wall(hard=True)
+    graph.constrain(x, lower=-1.8, upper=1.8)
+    assert not graph.optimize(retries=0).feasible
+    result = graph.optimize()
+    assert result.converged and result.feasible and result.violation < 1e-10
+    assert WALL.distance(densely(result[x])).min() > 0.18
+
+
+def test_an_obstacle_between_a_constraints_samples_is_explained():
+    graph, x = straight_plan([-1.5, 0.0], [1.5, 0.0], count=3)
+    graph.constrain(factor.collision(x[:-1], x[1:], ball([0.3, 0], 0.1)[1], margin=0, samples=1))
+    result = graph.optimize(retries=0)
+    assert result.violation == 0 and not result.feasible and "needs more samples" in result.notes[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hard", [False, True])
+def test_plans_that_are_called_feasible_are_clear_of_the_exact_shapes(hard):
+    scenes = pytest.importorskip("benchmarks.arm_scenes")
+    arm = Arm.from_urdf(scenes.URDF)
+    check, solved = scenes.Check(scenes.URDF, arm), 0
+    for seed in range(10):
+        scene, grid, start, goal = scenes.task(arm, seed)
+        graph, x = scenes.graph_for(arm, grid, start, arm.pose(goal) if hard else goal, hard)
+        result = graph.optimize()
+        solved += result.feasible
+        assert not result.feasible or min(check.gaps(scene, result[x].numpy())) > 0
+    assert solved >= 9
+    assert check.gaps(scene, np.array([start, goal]))[0] < 0.03
+    assert check.gaps(scene, np.array([[0, 2, 0, 2.5, 0, 2, 0], [0, 1, 0, 2.5, 0, 2, 0]]))[1] < 0
 
 
 @pytest.mark.parametrize(

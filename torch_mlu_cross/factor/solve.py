@@ -185,6 +185,7 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
     safety = Safety.of(problem, outcome)
     if safety and options.initialize and options.max_iterations and not path:
         outcome, safety = past_collisions(problem, outcome, safety, options, notes)
+    notes += sorted(safety.notes) if safety else []
     diagnosis.check(problem, outcome)
     if isinstance(outcome.solver, linear.QR) and options.elimination is None:
         notes.append("went on by QR, as the normal equations were too badly conditioned")

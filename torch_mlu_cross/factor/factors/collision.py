@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -113,24 +113,14 @@ class _Depth:
         return self.ceiling.to(gap).clamp(max=self.margin)[which] - gap
 
 
-@dataclass(frozen=True)
-class _Hinge:
-    depth: _Depth
-
-    def __call__(self, *arguments: Tensor) -> Tensor:
-        return self.depth(*arguments).relu()
-
-
 def _factors(
     name: str, state: VariablesLike, next_state: VariablesLike, depth: _Depth, checked: Gaps
 ) -> Factors:
-    def model(row: _Depth | _Hinge, signed: Model | None) -> Model:
-        rows = Repeated(row, (depth.samples, depth.gaps.count), variables=2)
-        measures = {"clearance": Clearance(checked), "room": checked.room}
-        return Model(name, rows, rows.linearize, opaque=True, signed=signed, **measures)  # type: ignore[arg-type]
-
-    size = depth.samples * depth.gaps.count
-    return Factors(model(_Hinge(depth), model(depth, None)), [state, next_state], size, {})
+    rows = Repeated(depth, (depth.samples, depth.gaps.count), variables=2)
+    clearance, hinged = Clearance(checked), rows.hinged()
+    signed = Model(name, rows, rows.linearize, opaque=True, clearance=clearance, room=checked.room)
+    hinge = replace(signed, residual=hinged, linearize=hinged.linearize, signed=signed)
+    return Factors(hinge, [state, next_state], rows.size, {})
 
 
 def _check(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -41,6 +41,10 @@ class Repeated:
         rows, pull = torch.func.vjp(lambda *own: self._rows(*own, *data), *copies)[:2]
         return rows, torch.cat(pull(torch.ones_like(rows))).flatten(1, -3).transpose(0, 1).clone()
 
+    def hinged(self) -> "Repeated":
+        """With zero for each row that is negative."""
+        return replace(self, row=_Hinge(self.row))
+
     def one_row(self, *arguments: Tensor) -> Tensor:
         """As a residual of one entry, whose last data are the counters."""
         return self.row(*arguments)[None]
@@ -55,3 +59,11 @@ class Repeated:
             for k, count in enumerate(self.counts)
         ]
         return self.row(*arguments, *counters).flatten(0, -3)
+
+
+@dataclass(frozen=True)
+class _Hinge:
+    row: Callable[..., Tensor]
+
+    def __call__(self, *arguments: Tensor) -> Tensor:
+        return self.row(*arguments).relu()

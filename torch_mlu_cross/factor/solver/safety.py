@@ -11,6 +11,8 @@ from .outcome import Outcome
 
 # Between two states that are both at a speed limit, the least acceleration takes a plan a little past it.
 _SLIP_ALLOWED = 1.05
+_SLIPS = "between its states the plan moves faster than its speed limit; it needs more time"
+_TOUCHES = "{} holds at its samples, but not all the way; it needs more samples or a wider margin"
 
 
 class Safety(NamedTuple):
@@ -18,11 +20,13 @@ class Safety(NamedTuple):
     Attributes:
         clearance, excess: (graphs, parts), the least gap and the most by which a limit is passed.
         met: (graphs, 1), whether the hard constraints are.
+        notes: why a plan is not feasible, where that is not plain to see.
     """
 
     clearance: np.ndarray
     excess: np.ndarray
     met: np.ndarray
+    notes: set[str]
 
     @classmethod
     def of(cls, problem: Problem, outcome: Outcome) -> "Safety | None":
@@ -32,6 +36,7 @@ class Safety(NamedTuple):
         state, shape = outcome.state, (problem.form.graphs, problem.parts.number)
         met = np.ones((shape[0], 1), bool) if outcome.met is None else outcome.met[:, None]
         clearance, excess = np.full(shape, np.inf), np.zeros(shape)
+        notes = set()
         with torch.no_grad():
             slipped = _slipped(problem, state)
             for batch, parts in zip(
@@ -40,15 +45,19 @@ class Safety(NamedTuple):
                 if measure := batch.model.clearance:
                     found = measure(*batch.gather(state), parts, shape[1])
                     clearance = np.minimum(clearance, found)
+                    if batch.hard and (met & (found <= 0)).any():
+                        notes.add(_TOUCHES.format(batch.model.name))
                 if measure := batch.model.excess:
                     # A constraint that is met may be past its bound by the tolerance.
                     own = measure(*batch.gather(state), *batch.data).cpu().numpy()
                     found = np.where(batch.hard & met, 0.0, own)
                     if batch.model.limits_rates:
                         later = measure(*batch.gather(slipped), *batch.data).cpu().numpy()
+                        if (later.max(1) > found.max(1, initial=0)).any():
+                            notes.add(_SLIPS)
                         found = np.maximum(found, later)
                     np.maximum.at(excess.T, parts, found.T)
-        return cls(clearance, excess, met)
+        return cls(clearance, excess, met, notes)
 
     @property
     def holds(self) -> np.ndarray:

@@ -6,7 +6,7 @@ import torch
 from ..model.table import State
 from ..problem.problem import Problem
 from ..solver.options import Options
-from . import choice, doubts, geometric, outliers, rivals, surprises
+from . import choice, doubts, geometric, outliers, penalties, rivals, surprises
 
 
 def find(problem: Problem, given: State, options: Options) -> State:
@@ -18,7 +18,7 @@ def find(problem: Problem, given: State, options: Options) -> State:
         search = outliers.Search(problem, np.concatenate(suspects), options)
         search.run(given, initialize=True)
         return choice.best(problem, [start, search.state])
-    return start
+    return penalties.start_of_plan(problem, start, options)
 
 
 def without_false(

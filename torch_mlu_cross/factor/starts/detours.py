@@ -2,7 +2,7 @@
 
 Each start is the best plan that passes through a random clear posture halfway, with the obstacles
 left out. It is smooth and keeps every other factor, so the descent from it does not begin by
-falling back into the first plan.
+falling back into the first plan. The batch has penalties for constraints, and is solved roughly.
 """
 
 import time
@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse.csgraph
 import torch
 from torch import Tensor
 
@@ -22,14 +21,16 @@ from ..problem.problem import Problem
 from ..solver.descent import Outcome, descend
 from ..solver.options import Options
 from ..solver.safety import Safety
+from ..sparse import components
+from . import penalties
 from .choice import mix
 
 # So many postures are drawn for each that is needed, and the clear ones go first.
 _DRAWS = 4
 # A posture is at least this share of the way from the first plan's to a random one.
 _NEAREST = 0.2
-# Iterations and tolerances, for the way through a posture and for the descent from there.
-_THROUGH, _ROUGH = (10, 1e-2), (40, 1e-3)
+# The best few are solved to the end, under any constraints, until one is feasible.
+_MOST_FINISHED = 3
 # Bounds a batch's memory, when many graphs have collided.
 _MOST_JACOBIAN_ENTRIES = 1 << 24
 
@@ -55,25 +56,44 @@ def past_collisions(
     if not (failed.any() and options.retries) or time.perf_counter_ns() > options.deadline:
         return outcome, safety
 
-    state, safe = {s: x.clone() for s, x in outcome.state.items()}, np.zeros(failed.shape, int)
     graphs, entries = np.flatnonzero(failed.any(1)), problem.structure.batch_starts[-1][2]
     at_once = max(1, _MOST_JACOBIAN_ENTRIES // (entries * options.retries))
+    ranked = {s: x[:, :, None].repeat(1, 1, _MOST_FINISHED, 1) for s, x in outcome.state.items()}
+    clear, tried = np.zeros(failed.shape, int), options.retries * failed.sum()
     with problem.stopwatch("other starts"):
+        soft = penalties.softened(problem, outcome.state)
         for some in np.split(graphs, range(at_once, len(graphs), at_once)):
-            found, safe[some] = _best_detours(problem, outcome.state, some, failed[some], options)
+            found, clear[some] = _best_detours(soft, outcome.state, some, failed[some], options)
             for space, values in found.items():
-                state[space][:, some] = values
-    is_mended = failed & (safe > 0)
-    if is_mended.any():
-        start = mix(problem, is_mended, state, outcome.state)
-        outcome = descend(problem, start, replace(options, multipliers=None))
-        safety = Safety.of(problem, outcome) or safety
+                ranked[space][:, some, : values.shape[2]] = values
     where = f" in {len(graphs)} of the graphs" * problem.form.batched
     notes.append(
-        f"the first plan was not feasible{where}; {safe[failed].sum()} of "
-        f"{options.retries * failed.sum()} other starts led to one that is"
+        f"the first plan was not feasible{where}; {clear[failed].sum()} of {tried} other starts "
+        "led clear of the obstacles"
     )
+    options = replace(options, multipliers=None)
+    for rank in range(min(_MOST_FINISHED, options.retries)):
+        # A constraint may yet clear what its penalty has yielded to.
+        trying = failed & (clear + problem.is_constrained > rank)
+        if not trying.any():
+            break
+        start = mix(problem, trying, {s: x[:, :, rank] for s, x in ranked.items()}, outcome.state)
+        again = descend(problem, start, options)
+        is_mended = trying & _safety(problem, again).holds
+        if is_mended.any():
+            if (is_mended != trying).any():
+                again = descend(
+                    problem, mix(problem, is_mended, again.state, outcome.state), options
+                )
+            outcome, failed = again, failed & ~is_mended
+            safety = _safety(problem, outcome)
     return outcome, safety
+
+
+def _safety(problem: Problem, outcome: Outcome) -> Safety:
+    safety = Safety.of(problem, outcome)
+    assert safety is not None
+    return safety
 
 
 def _is_hopeless(problem: Problem, state: State, notes: list[str]) -> np.ndarray:
@@ -95,7 +115,7 @@ def _is_hopeless(problem: Problem, state: State, notes: list[str]) -> np.ndarray
 def _best_detours(
     problem: Problem, solved: State, graphs: np.ndarray, failed: np.ndarray, options: Options
 ) -> tuple[State, np.ndarray]:
-    """For these graphs, each part's cheapest safe detour, and how many (graphs, parts) were safe."""
+    """Each part's best detours, as (size, graphs, ranks, slots), and how many of all were safe."""
     count, columns = options.retries, problem.structure.columns
     copies = graphs.repeat(count)
     many, state = _of_graphs(problem, copies), {s: x[:, copies] for s, x in solved.items()}
@@ -110,23 +130,19 @@ def _best_detours(
             values[:, own, slots] = values[:, own, slots].where(stays, postures[..., None])
             held[own, scalars[: space.size // 2, halfway]] = True
 
-    rough = replace(Options.rough(*_ROUGH), deadline=options.deadline)
+    rough = penalties.rough(options)
     others = [np.full(len(batch), not batch.model.clearance) for batch in many.batches]
     if any(map(np.any, others)):
-        through = replace(rough, max_iterations=_THROUGH[0], tolerance=_THROUGH[1])
-        state = descend(replace(many, held=held).subset(others), state, through).state
-    outcome = descend(many, state, replace(rough, constraint_tolerance=_ROUGH[1]))
-    safety = Safety.of(many, outcome)
-    assert safety is not None
-    costs = np.where(safety.holds, many.cost_by_part(outcome.evaluation), np.inf)
-    costs = costs.reshape(len(graphs), count, -1)
-    tried = {s: x.unflatten(1, (-1, count)) for s, x in outcome.state.items()}
-    best = {}
-    for space, values in tried.items():
+        state = descend(replace(many, held=held).subset(others), state, rough).state
+    outcome = descend(many, state, rough)
+    costs = many.cost_by_part(outcome.evaluation).reshape(len(graphs), count, -1)
+    is_safe = _safety(many, outcome).holds.reshape(costs.shape)
+    order, best = np.lexsort([costs, ~is_safe], 1)[:, :_MOST_FINISHED], {}
+    for space, values in outcome.state.items():
         parts = problem.parts.columns.labels[columns.scalars(space)[0]]
-        choice = torch.from_numpy(costs.argmin(1)[:, None, parts]).to(values.device)
-        best[space] = values.take_along_dim(choice[None], 2)[:, :, 0]
-    return best, np.isfinite(costs).sum(1)
+        choice = torch.from_numpy(order[None, ..., parts]).to(values.device)
+        best[space] = values.unflatten(1, (-1, count)).take_along_dim(choice, 2)
+    return best, is_safe.sum(1)
 
 
 def _obstacles(problem: Problem) -> list[tuple[FactorBatch, np.ndarray]]:
@@ -137,9 +153,7 @@ def _stretches(problem: Problem) -> Iterator[_Stretch]:
     columns, free = problem.structure.columns, ~problem.structure.fixed
     obstacles = _obstacles(problem)
     pairs = np.concatenate([own for _, own in obstacles])
-    first, second = pairs[free[pairs].all(1)].T
-    links = scipy.sparse.csr_array((np.ones(len(first)), (first, second)), (len(free),) * 2)
-    labels = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
+    _, labels = components.of_links(len(free), *pairs[free[pairs].all(1)].T)
     for label in np.unique(labels[pairs[free[pairs]]]):
         own = [batch for batch, joined in obstacles if (labels[joined] == label).any()]
         space = own[0].spaces[0]
