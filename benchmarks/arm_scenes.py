@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 import trimesh
 import yourdfpy
 from scipy.spatial import ConvexHull

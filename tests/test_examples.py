@@ -40,6 +40,14 @@ def test_plan(tmp_path):
     assert run_example("plan", 25, tmp_path).count("converged, feasible True, clearance -") == 2
 
 
+def test_arm(tmp_path):
+    pytest.importorskip("yourdfpy")
+    printed = run_example("arm", 20, tmp_path)
+    clearance, miss, speed = numbers(r"clearance (\S+) m, miss (\S+), top speed (\S+)", printed)
+    assert "converged, feasible True" in printed
+    assert clearance > 0.01 and miss < 1e-9 and speed == 1
+
+
 def test_quadrotor(tmp_path):
     violation, miss = numbers(
         r"violation (\S+); final miss (\S+)", run_example("quadrotor", 40, tmp_path)
