@@ -41,7 +41,8 @@ def c_kernel(function: Callable[..., Any], signature: Any) -> Any:
 
 def helper(function: Callable[..., Any]) -> Any:
     """A function that only kernels call. It allocates nothing."""
-    return ignoring_literals(numba.njit(**_OF_HELPERS)(function))
+    # Left unsaid, `forceinline` is inherited from an `inlined` caller, and by all that it calls.
+    return ignoring_literals(numba.njit(**_OF_HELPERS, forceinline=False)(function))
 
 
 def inlined(function: Callable[..., Any]) -> Any:
