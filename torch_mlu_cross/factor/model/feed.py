@@ -72,6 +72,9 @@ class Layout(NamedTuple):
         axes = tuple(tensor.shape)
         if isinstance(value, Transform):
             axes = (*axes[:-1], group_of(value).size)
+        stored = (type(value), axes, tensor.device)
+        if len(axes) == datum.rank:
+            return cls(shape[0] if shape else 1, (1, 1), axes, tensor.dtype, stored, datum.plain)
         full = (form.graphs, *shape) if form.batched else shape
         leading = axes[: len(full) if datum.rank is None else len(axes) - datum.rank]
         fits = len(leading) == len(full) if datum.rank is None else len(leading) <= len(full)
@@ -79,7 +82,6 @@ class Layout(NamedTuple):
         if not fits or (leading and leading != full and any(m not in (1, n) for m, n in pairs)):
             raise GraphError(f"{what} has shape {axes}, which does not fit {full}")
         graphs, rows = (1, 1, *leading, *(() if shape else (1,)))[-2:]
-        stored = (type(value), axes, tensor.device)
         own = axes[len(leading) :]
         return cls(shape[0] if shape else 1, (graphs, rows), own, tensor.dtype, stored, datum.plain)
 

@@ -1,5 +1,6 @@
 """Noise, given in one of three forms, and the whitening that follows from it."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -45,14 +46,43 @@ class Noise(NamedTuple):
         """What valid noise is like, for messages."""
         return _REQUIREMENTS[self.form] + (self.hint and f"; {self.hint}")
 
+    @property
+    def is_one_small_matrix(self) -> bool:
+        return self.form != "sigmas" and self.value.numel() == self.value.shape[-1] ** 2 <= _FEW**2
+
     def is_plainly_valid(self) -> bool:
         """A quick test that nearly all valid noise passes. `whitener` judges the rest."""
         if self.form == "sigmas":
             return are_sigmas(self.value)
+        if self.is_one_small_matrix:
+            return plain_root(self.value) is not None
         value = self.value.detach().cpu()
         root, failed = torch.linalg.cholesky_ex(value.double())
         pivots = root.diagonal(0, -2, -1).square() / value.diagonal(0, -2, -1)
         return not failed.any() and bool((pivots > _SLACK).all()) and torch.equal(value, value.mT)
+
+
+def plain_root(matrix: Tensor) -> np.ndarray | None:
+    """The upper Cholesky factor of one matrix, if it is plainly valid. It must not be written to."""
+    return _root_of(tuple(matrix.flatten().tolist()))
+
+
+# Factors that are added one at a time often share their noise, and a smoother asks again at once.
+@functools.lru_cache(maxsize=64)
+def _root_of(entries: tuple[float, ...]) -> np.ndarray | None:
+    size = math.isqrt(len(entries))
+    matrix, diagonal = np.array(entries).reshape(size, size), entries[:: size + 1]
+    if not math.isfinite(sum(entries)):
+        return None
+    is_symmetric = matrix.tobytes() == matrix.T.tobytes()
+    if not is_symmetric and np.abs(matrix - matrix.T).max() > 1e-12 * min(diagonal):
+        return None
+    try:
+        root = np.linalg.cholesky(matrix).T
+    except np.linalg.LinAlgError:
+        return None
+    pairs = zip(root.diagonal().tolist(), diagonal, strict=True)
+    return root if all(pivot * pivot > _SLACK * entry for pivot, entry in pairs) else None
 
 
 def are_sigmas(value: Tensor) -> bool:

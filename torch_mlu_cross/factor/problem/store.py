@@ -12,7 +12,7 @@ from ..manifolds.protocol import Space
 from ..model import losses
 from ..model.bounds import Bounds
 from ..model.factors import Factors
-from ..model.feed import Format
+from ..model.feed import Datum, Format, Layout
 from ..model.journal import Journals
 from ..model.table import Roster, Selection
 from .batch import FactorBatch
@@ -53,6 +53,8 @@ class FactorStore:
         self.journals = Journals()
         self._next_number = 0
         self._batch_of: dict[int, PreparedBatch] = {}
+        # The inputs of entries that no batch has yet. A smoother's graph may never need batches.
+        self._unsorted: dict[int, list[tuple[Datum, Layout]]] = {}
 
     def add(self, entry: Entry) -> AddedFactors:
         number = self._next_number
@@ -67,13 +69,7 @@ class FactorStore:
         if entry.measurement.noise is not (old and old.measurement.noise):
             require_valid_noise(entry, inputs[-1][1], form)
         if np.count_nonzero(entry.kept):
-            key = likeness(entry, inputs)
-            if (batch := self._batches.get(key)) is None:
-                batch = self._batches[key] = PreparedBatch(key, len(inputs))
-            if self._batch_of.get(number) is not batch:
-                self._leave_batch(number)
-            batch.put(number, entry, inputs)
-            self._batch_of[number] = batch
+            self._unsorted[number] = inputs
         self.entries[number] = entry
         self.journals.factors(number)
 
@@ -84,20 +80,21 @@ class FactorStore:
             raise GraphError("these factors have been removed from the graph")
         return factors._number
 
-    def remove(self, number: int, positions: np.ndarray) -> None:
+    def remove(self, number: int, positions: np.ndarray | list[int]) -> None:
         """Remove some of an entry's factors, and the entry with its last."""
         entry = self.entries[number]
         kept = entry.kept.copy()
         kept[positions] = False
-        if kept.any():
+        if np.count_nonzero(kept):
             self.put(number, replace(entry, kept=kept))
         else:
+            self._unsorted.pop(number, None)
             self._leave_batch(number)
             del self.entries[number], self.handles[number]
             self.journals.factors(number)
 
     def remove_touching(self, selection: Selection) -> None:
-        for batch in list(self._batches.values()):
+        for batch in self._sorted():
             numbers, positions = batch.touching(selection)
             distinct, firsts = np.unique(numbers, return_index=True)
             for number, own in zip(distinct.tolist(), np.split(positions, firsts)[1:], strict=True):
@@ -107,7 +104,7 @@ class FactorStore:
         self, form: Format, rosters: Mapping[Space, Roster], reuse: bool = False
     ) -> list[FactorBatch]:
         """The batches with their data as it is now, in the order in which each first appears."""
-        ordered = sorted(self._batches.values(), key=lambda batch: next(iter(batch.entries)))
+        ordered = sorted(self._sorted(), key=lambda batch: next(iter(batch.entries)))
         return [batch.read(form, rosters, reuse) for batch in ordered]
 
     @property
@@ -117,10 +114,10 @@ class FactorStore:
     @property
     def needs_float64(self) -> bool:
         """Whether any datum would visibly suffer in float32."""
-        return any(feed.needs_float64 for batch in self._batches.values() for feed in batch.data)
+        return any(feed.needs_float64 for batch in self._sorted() for feed in batch.data)
 
     def one_of_each_batch(self) -> list[Entry]:
-        return [batch.first for batch in self._batches.values()]
+        return [batch.first for batch in self._sorted()]
 
     def __getstate__(self) -> dict[str, Any]:
         # Its keys hash by the addresses of functions, which another process does not share.
@@ -129,6 +126,19 @@ class FactorStore:
     @functools.cached_property
     def _batches(self) -> dict[Hashable, PreparedBatch]:
         return {batch.key: batch for batch in dict.fromkeys(self._batch_of.values())}
+
+    def _sorted(self) -> list[PreparedBatch]:
+        for number, inputs in self._unsorted.items():
+            entry = self.entries[number]
+            key = likeness(entry, inputs)
+            if (batch := self._batches.get(key)) is None:
+                batch = self._batches[key] = PreparedBatch(key, len(inputs))
+            if self._batch_of.get(number) is not batch:
+                self._leave_batch(number)
+            batch.put(number, entry, inputs)
+            self._batch_of[number] = batch
+        self._unsorted.clear()
+        return list(self._batches.values())
 
     def _leave_batch(self, number: int) -> None:
         if batch := self._batch_of.get(number):
