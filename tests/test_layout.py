@@ -12,7 +12,7 @@ FACTOR = PACKAGE / "factor"
 ROWS = [
     {"__init__"},
     {"formats", "online"},
-    {"graph", "result", "solve"},
+    {"graph", "result", "solve", "marginalization"},
     {"starts"},
     {"solver"},
     {"problem"},

@@ -21,6 +21,7 @@ HANDED_OUT = {
     bangpy_sim.CoreCounts,
     bangpy_sim.Launch,
     factor.BlockRowMatrix,
+    factor.Estimate,
     factor.Factors,
     factor.LinearSystem,
     factor.Preintegrated,

@@ -7,6 +7,9 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
 
 from .. import _extras, factor
 from ..factor.errors import listed
@@ -15,6 +18,7 @@ from ..factor.solver.options import ELIMINATIONS
 
 _NOT_CONVERGED = 3
 _STANDARD_OUTPUT = 1
+_Progress = Callable[[str], None] | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"what of a COLMAP model is free beside its frames and points: none, or some of "
         f"{', '.join(colmap.REFINABLE)} (default: {','.join(colmap.REFINED)})",
     )
+    add("--online", action="store_true", help="take in a pose at a time, and report the latencies")
     add("--keep-guess", action="store_true", help="start from the file's vertices")
     add("--method", choices=["gauss-newton", "levenberg-marquardt"], default="gauss-newton")
     add("--elimination", choices=ELIMINATIONS)
@@ -52,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    _check_online(arguments)
     _check_outputs(arguments)
     graph = factor.read(
         arguments.input,
@@ -61,14 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
         refine=arguments.refine,
     )
     with _status_line() as progress:
-        result = graph.optimize(
-            initialize=not arguments.keep_guess,
-            method=arguments.method,
-            max_iterations=arguments.max_iterations,
-            elimination=arguments.elimination,
-            robust=arguments.robust,
-            progress=progress,
-        )
+        solve = _replay if arguments.online else _optimize
+        result, report, converged = solve(graph, arguments, progress)
     if arguments.output:
         factor.write(arguments.output, graph, result)
     if arguments.tum:
@@ -77,13 +77,69 @@ def run(arguments: argparse.Namespace) -> int:
         factor.write_kitti(arguments.kitti, result[graph.poses])
     if arguments.plot:
         drawing.save(arguments.plot, graph, result)
-    report = _as_json(graph, result) if arguments.json else _as_text(graph, result)
     # What is written to standard output has it to itself.
     if _STANDARD_OUTPUT not in map(files.descriptor_of, _outputs(arguments)):
         print(report)
     elif sys.stderr:
         print(report, file=sys.stderr)
-    return 0 if result.converged else _NOT_CONVERGED
+    return 0 if converged else _NOT_CONVERGED
+
+
+def _optimize(
+    graph: factor.Graph, arguments: argparse.Namespace, progress: _Progress
+) -> tuple[Any, str, bool]:
+    """The values, the report, and whether it converged."""
+    result = graph.optimize(
+        initialize=not arguments.keep_guess,
+        method=arguments.method,
+        max_iterations=arguments.max_iterations,
+        elimination=arguments.elimination,
+        robust=arguments.robust,
+        progress=progress,
+    )
+    return result, (_as_json if arguments.json else _as_text)(graph, result), result.converged
+
+
+def _replay(
+    graph: factor.Graph, arguments: argparse.Namespace, progress: _Progress
+) -> tuple[Any, str, bool]:
+    from ..factor.online.replay import replay
+
+    result = replay(graph, arguments.keep_guess, progress)
+    estimate, times = result.estimate, 1e3 * result.seconds
+    median, tail, worst = np.percentile(times, [50, 99, 100])
+    latency = {"mean": times.mean(), "median": median, "99th percentile": tail, "worst": worst}
+    if arguments.json:
+        report = {
+            "cost": _number(result.cost),
+            "initial_cost": _number(result.initial_cost),
+            "converged": estimate.converged,
+            "updates": len(times),
+            "latency_ms": latency,
+            "waiting": estimate.waiting,
+            "notes": graph.notes,
+        }
+        return result, json.dumps(report), estimate.converged
+    lines = [
+        _counts(graph),
+        *(f"note: {note}" for note in graph.notes),
+        f"cost {result.initial_cost:.10g} -> {result.cost:.10g} in {len(times)} updates",
+        "ms an update: " + ", ".join(f"{name} {value:.3g}" for name, value in latency.items()),
+    ]
+    if estimate.waiting:
+        lines.append(f"not determined: {listed(list(estimate.waiting))}")
+    if not estimate.converged:
+        lines.append("the last update ran out of iterations")
+    return result, "\n".join(lines), estimate.converged
+
+
+def _check_online(arguments: argparse.Namespace) -> None:
+    defaults = argparse.ArgumentParser()
+    add_arguments(defaults)
+    for name in ("robust", "method", "elimination", "max_iterations") if arguments.online else ():
+        if getattr(arguments, name) != defaults.get_default(name):
+            option = name.replace("_", "-")
+            raise factor.GraphError(f"--{option} is for a solve of the whole graph, not --online")
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
@@ -118,7 +174,7 @@ def _identity(path: str) -> object:
 
 
 @contextlib.contextmanager
-def _status_line() -> Iterator[Callable[[str], None] | None]:
+def _status_line() -> Iterator[_Progress]:
     def show(text: str) -> None:
         print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
 
@@ -131,9 +187,18 @@ def _status_line() -> Iterator[Callable[[str], None] | None]:
         show("")
 
 
+def _counts(graph: factor.Graph) -> str:
+    return repr(graph).removeprefix("<Graph: ").removesuffix(">")
+
+
+def _number(value: float) -> float | None:
+    """JSON has none that is not finite."""
+    return value if math.isfinite(value) else None
+
+
 def _as_text(graph: factor.Graph, result: factor.Result) -> str:
     lines = [
-        repr(graph).removeprefix("<Graph: ").removesuffix(">"),
+        _counts(graph),
         *(f"note: {note}" for note in graph.notes + result.notes),
         f"cost {result.initial_cost:.10g} -> {result.cost:.10g} in {result.iterations} iterations",
         f"{result.reason}: {result.message}",
@@ -149,18 +214,15 @@ def _as_text(graph: factor.Graph, result: factor.Result) -> str:
 
 
 def _as_json(graph: factor.Graph, result: factor.Result) -> str:
-    def number(value: float) -> float | None:
-        return value if math.isfinite(value) else None
-
     report = {
-        "cost": number(result.cost),
-        "initial_cost": number(result.initial_cost),
-        "reduced_chi_squared": number(result.reduced_chi_squared),
+        "cost": _number(result.cost),
+        "initial_cost": _number(result.initial_cost),
+        "reduced_chi_squared": _number(result.reduced_chi_squared),
         "converged": result.converged,
         "reason": result.reason,
         "message": result.message,
         "iterations": result.iterations,
-        "history": [number(cost) for cost in result.history],
+        "history": [_number(cost) for cost in result.history],
         "rejected": [one.ids for one in result.rejected],
         "notes": graph.notes + result.notes,
         "seconds": result.seconds,

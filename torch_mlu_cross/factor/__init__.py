@@ -30,6 +30,8 @@ from .model.factors import Factors
 from .model.losses import Cauchy, DynamicCovarianceScaling, GemanMcClure, Huber, Tukey
 from .model.values import Values
 from .model.variables import Variables
+from .online.estimate import Estimate
+from .online.smoother import Smoother
 from .pose import Pose
 from .problem.linear_system import BlockRowMatrix, LinearSystem
 from .result import Result
@@ -47,6 +49,7 @@ __all__ = [
     "Cauchy",
     "DistanceGrid",
     "DynamicCovarianceScaling",
+    "Estimate",
     "Factors",
     "FileFormatError",
     "GemanMcClure",
@@ -62,6 +65,7 @@ __all__ = [
     "Rotation",
     "Sim3",
     "Similarity",
+    "Smoother",
     "Tukey",
     "UnderconstrainedError",
     "Values",

@@ -198,6 +198,26 @@ class Graph:
         else:
             contents.remove_variables(self._own(what, "what is removed, unless it is factors,"))
 
+    def marginalize(self, *variables: VariablesLike, at: Values) -> None:
+        """Take variables out, and leave what their factors say of the others as dense priors.
+
+        A prior keeps its linearisation point, and passes no gradient on to what it stands for.
+
+        Args:
+            at: the values at which to linearise, such as a result. Factors that a robust solve
+                has rejected are dropped.
+        """
+        # It loads SciPy and Numba, which importing the package must not.
+        from .marginalization import marginalize
+
+        selections = [self._own(some, "what is marginalised") for some in variables]
+        snapshot, store = snapshot_of(at), self._contents.store
+        numbers: dict[Factors, int] = {handle: number for number, handle in store.handles.items()}
+        rejected = at.rejected if isinstance(at, Result) else []
+        dropped = {(numbers.get(one.factors, -1), one.position, one.graph) for one in rejected}
+        with torch.inference_mode(False), torch.no_grad():
+            marginalize(self._contents, selections, snapshot, dropped)
+
     def fix(self, variables: VariablesLike, values: Any = None, *, entries: Any = None) -> None:
         """Keep these variables at their guess, as g2o's `FIX` does.
 

@@ -1,7 +1,7 @@
 """Lie groups of transforms, and the operations that their values share."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -193,6 +193,11 @@ def group_of(value: Transform) -> LieGroup:
 
 def parts_of(value: Transform) -> list[Tensor]:
     return value._parts()
+
+
+def from_parts(kind: type[Transform], parts: Iterable[Tensor]) -> Transform:
+    """Without the constructor's checks, for tensors that are known to fit."""
+    return kind._from_leaves(parts, None)
 
 
 def pack(value: Transform) -> Tensor:

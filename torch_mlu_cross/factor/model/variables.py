@@ -117,25 +117,25 @@ def space_of(variables: VariablesLike, what: str, wanted: Any = None) -> Any:
 
 
 class Ids:
-    """The ids of a graph's variables of one name."""
+    """The ids of a graph's variables of one name. By default they count on from `issued`."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._issued = name, 0
+        self._name, self.issued = name, 0
         self._taken: set[int] = set()
 
     def claim(self, ids: Any, count: int) -> list[int]:
         """`ids` as a checked list or, if they are None, the next free ones."""
         new = self._following(count) if ids is None else self._checked(ids, count)
         self._taken.update(new)
-        self._issued += count
+        self.issued += count
         return new
 
     def release(self, one: int) -> None:
         self._taken.remove(one)
 
     def _following(self, count: int) -> list[int]:
-        is_free = self._taken.isdisjoint(range(self._issued, self._issued + count))
-        first = self._issued if is_free else max(self._taken) + 1
+        is_free = self._taken.isdisjoint(range(self.issued, self.issued + count))
+        first = self.issued if is_free else max(self._taken) + 1
         return list(range(first, first + count))
 
     def _checked(self, ids: Any, count: int) -> list[int]:

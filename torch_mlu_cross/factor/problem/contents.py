@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 class Contents:
     """
     Attributes:
+        ids: of the variables of each name.
         source: what a file's reader wants its writer to know.
     """
 
@@ -42,7 +43,7 @@ class Contents:
         self.precision, self.store = precision, FactorStore(precision)
         self.tables: dict[Space, Table] = {}
         self.source: Any = None
-        self._ids: dict[str, Ids] = {}
+        self.ids: dict[str, Ids] = {}
         self._structure: Structure | None = None
         self._fixed: list[bytes] = []
         self._last: Last[tuple[Structure, np.ndarray]] = Last()
@@ -62,9 +63,9 @@ class Contents:
             guess = Datum.of(space.accept(given, what), 1, given)
             shape = tuple(guess.tensor.shape[:-1][-1:])
         layout = Layout.of(guess, shape, self.precision.format(), what)
-        if name not in self._ids:
-            self._ids[name] = Ids(name)
-        ids = self._ids[name].claim(ids, layout.count)
+        if name not in self.ids:
+            self.ids[name] = Ids(name)
+        ids = self.ids[name].claim(ids, layout.count)
         self.precision.observe([guess])
         if space not in self.tables:
             self.tables[space] = Table(space)
@@ -90,7 +91,7 @@ class Contents:
         table, serials = selection
         for serial in serials.tolist():
             name, number = table.labels.of(serial)
-            self._ids[name].release(number)
+            self.ids[name].release(number)
         table.remove(serials, marginalised)
         self.store.journals.variables(selection)
 

@@ -35,6 +35,10 @@ class Precision:
                 self._device = self._device if tensor.is_cpu else tensor.device
                 self._format = None
 
+    def assume(self, dtype: torch.dtype) -> None:
+        """Go on as if all tensors so far had been of this dtype."""
+        self._seen, self._format = {dtype}, None
+
     def format(self) -> Format:
         """That of the user's tensors, and so of results that lose nothing by it."""
         if self._format is None:
