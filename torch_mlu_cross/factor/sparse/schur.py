@@ -38,6 +38,8 @@ _MOST_CHUNKS = 16
 PAIR_WORK, _ENTRY_WORK = 1000, 200
 # The pairs may lie anywhere in the values, so each is fetched this many turns early.
 _AHEAD = 8
+# The panels of so many neighbours with the same reduced columns are subtracted as one.
+_TOGETHER = 8
 # Python hears a signal only between two calls. This much work takes about a tenth of a second.
 _WORK_OF_A_CALL = 4 * 10**9
 
@@ -129,7 +131,7 @@ class Complement:
             blocks,
             vectors,
             plan.tallest,
-            np.zeros((chunks.count, 4, plan.tallest)),
+            np.zeros((chunks.count, 3 * _TOGETHER + 1, plan.tallest)),
             np.empty((chunks.count, 2, plan.tallest), np.int32),
         )
         chunks.run(_form, job)
@@ -195,8 +197,8 @@ class _Forming(NamedTuple):
     """
     Attributes:
         inverses: for each track, the rows of the inverse of its point's Cholesky factor L.
-        blocks, vectors, panels, rows: each chunk's own. A panel is a track's W L^-T, and `rows`
-            has its reduced columns.
+        blocks, vectors, panels, rows: each chunk's own. A panel is W L^-T of a few like tracks,
+            and `rows` has their reduced columns.
     """
 
     layout: int
@@ -228,18 +230,35 @@ def _form(begin: int, end: int, address: int) -> None:
     for chunk in range(begin, end):
         blocks = pointer(job.blocks, chunk * job.entries)
         vectors = pointer(job.vectors, chunk * (3 * layout.size + LANES))
-        panel = pointer(job.panels, 4 * chunk * job.tallest)
+        panel = pointer(job.panels, (3 * _TOGETHER + 1) * chunk * job.tallest)
         rows = pointer(job.rows, 2 * chunk * job.tallest)
-        last_pair = layout.track_starts[job.ranges[2 * chunk + 1]]
-        for track in range(job.ranges[2 * chunk], job.ranges[2 * chunk + 1]):
+        stop, width = job.ranges[2 * chunk + 1], 0
+        for track in range(job.ranges[2 * chunk], stop):
             has_point, gradient = layout.point_columns[track] >= 0, (0.0, 0.0, 0.0)
+            span = layout.spans[track]
+            own = pointer(panel, width * span)
+            for i in range(3 * span):
+                own[i] = 0.0
             if has_point:
-                gradient = _eliminate_point(job, layout, track, last_pair)
-            for i in range(3 * layout.spans[track]):
-                panel[i] = 0.0
-            _add_pairs(job, layout, track, gradient, blocks, vectors, panel, rows)
-            if has_point:
-                _subtract_panel(job, blocks, panel, rows, layout.spans[track])
+                gradient = _eliminate_point(job, layout, track, layout.track_starts[stop])
+            _add_pairs(job, layout, track, gradient, blocks, vectors, own, rows)
+            width += 3 * has_point
+            is_last = track + 1 == stop or width == 3 * _TOGETHER
+            if width and (is_last or not _has_columns(layout, track + 1, rows, span)):
+                _subtract_panel(job, blocks, panel, rows, span, width)
+                width = 0
+
+
+@inlined
+def _has_columns(layout: Layout, track: int, rows: Indices, span: int) -> bool:
+    """Whether its reduced columns are these `span` `rows`."""
+    if layout.spans[track] != span:
+        return False
+    n = layout.pairs[PAIR * layout.track_starts[track] + FIRST_PIECE]
+    stop = layout.pairs[PAIR * layout.track_starts[track + 1] + FIRST_PIECE]
+    while n < stop and rows[layout.pieces[PIECE * n + SLOT]] == layout.pieces[PIECE * n + POSITION]:
+        n += 1
+    return n == stop
 
 
 @inlined
@@ -307,7 +326,7 @@ def _add_pairs(
 
 @inlined
 def _subtract_panel(
-    job: _Forming, blocks: Floats, panel: Floats, rows: Indices, height: int
+    job: _Forming, blocks: Floats, panel: Floats, rows: Indices, height: int, width: int
 ) -> None:
     """Take its product with itself from each cluster's block."""
     first: Any = np.int64(0)
@@ -320,7 +339,7 @@ def _subtract_panel(
         target, source = pointer(blocks, cluster[2]), pointer(panel, first)
         own, count = pointer(rows, first), stop - first
         dense.subtract_product(
-            target, cluster[1], job.identity, source, height, np.int64(3), own, count, count
+            target, cluster[1], job.identity, source, height, width, own, count, count
         )
         first = stop
 
