@@ -204,6 +204,35 @@ def test_a_model_that_is_not_built_in_is_refused_by_name_or_taken_as_a_function(
     assert cost_of(pycolmap.Reconstruction(folder)) == pytest.approx(result.cost)
 
 
+def test_cameras_are_converted_to_another_model_or_to_one_s_own(tmp_path):
+    folder = saved(synthesized(cameras=1), tmp_path / "in")
+    before = float(factor.read(folder).cost())
+
+    def own(point, p):
+        return LENSES["RADIAL"](point, p)
+
+    for name, models in (("radial", None), ("Mine", {"Mine": own})):
+        graph = factor.read(folder, camera_models=models, convert=lambda _, p, n=name: (n, [*p, 0]))
+        assert float(graph.cost()) == pytest.approx(before)
+        result = graph.optimize()
+        factor.write(tmp_path / name, graph, result)
+        again = factor.read(tmp_path / name, camera_models=models)
+        assert float(again.cost()) == pytest.approx(result.cost)
+    assert pycolmap.Reconstruction(tmp_path / "radial").cameras[1].model.name == "RADIAL"
+    with pytest.raises(GraphError, match="no number for the camera model Mine"):
+        factor.write(folder, graph)
+    notes = factor.read(tmp_path / "radial", camera_models={"RADIAL": own}).notes
+    assert "COLMAP will use its own formula" in notes[0]
+    for convert, message in (
+        (lambda name, p: p, "must return a model's name"),
+        (lambda name, p: ("two words", p), "must return a model's name"),
+        (lambda name, p: ("OPENCV", p), "4 parameters, and COLMAP's OPENCV takes 8"),
+        (lambda name, p: ("Mine", p), "'Mine', which is not built in"),
+    ):
+        with pytest.raises(GraphError, match=message):
+            factor.read(folder, convert=convert)
+
+
 def test_a_wrong_path_says_what_to_pass(tmp_path, capsys):
     (tmp_path / "sparse").mkdir()
     folder = saved(synthesized(), tmp_path / "sparse/0")

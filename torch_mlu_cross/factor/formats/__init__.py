@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 
@@ -23,6 +23,7 @@ def read(
     skip_unknown: bool = False,
     refine: Collection[str] | None = None,
     camera_models: Mapping[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] | None = None,
+    convert: Callable[[str, list[float]], tuple[str, Sequence[float]]] | None = None,
 ) -> Graph:
     """Read a g2o, TORO, iSAM, BAL or Bundler file, or a COLMAP model's folder, as a float64 graph.
 
@@ -39,6 +40,8 @@ def read(
             "principal-point", "distortion" and "rig". Left out, it is all but the principal point.
         camera_models: for the name of a camera model in a COLMAP model, a projection function of
             your own, as `reprojection` takes it.
+        convert: takes the name of each COLMAP camera's model and its parameters, and returns those
+            that it is to have instead. The new model is built in, or one of `camera_models`.
 
     Raises:
         FileFormatError: with the file and the line.
@@ -46,9 +49,11 @@ def read(
     if noise not in (None, *readings.FORMS):
         raise GraphError(f"unknown noise {noise!r}; choose from {', '.join(readings.FORMS)}")
     if is_folder(path):
-        return colmap.read(path, refine, camera_models)
-    if refine is not None or camera_models is not None:
-        raise GraphError(f"{path}: refine and camera_models are for the folder of a COLMAP model")
+        return colmap.read(path, refine, camera_models, convert)
+    if any(x is not None for x in (refine, camera_models, convert)):
+        raise GraphError(
+            f"{path}: refine, camera_models and convert are for the folder of a COLMAP model"
+        )
     try:
         return _read_file(path, repair, noise, skip_unknown)
     except FileFormatError:

@@ -2,8 +2,9 @@
 
 import contextlib
 import errno
+import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from ...model.values import Values
 from .. import files
 from ..files import PathLike
 from . import binary, from_graph, text
-from .reconstruction import PARTS, RIG_PARTS, Reconstruction
+from .reconstruction import CAMERA_MODELS, PARTS, RIG_PARTS, Camera, Reconstruction
 from .scene import Scene
 from .to_graph import REFINABLE, REFINED, Projection, Source, graph_of
 
@@ -33,7 +34,10 @@ _CODECS: dict[str, Any] = {".bin": binary, ".txt": text}
 
 
 def read(
-    folder: PathLike, refine: Collection[str] | None, camera_models: Mapping[str, Projection] | None
+    folder: PathLike,
+    refine: Collection[str] | None,
+    camera_models: Mapping[str, Projection] | None,
+    convert: Callable[..., Any] | None,
 ) -> Graph:
     refine = REFINED if refine is None else [refine] if isinstance(refine, str) else list(refine)
     for unknown in (one for one in refine if one not in REFINABLE):
@@ -57,11 +61,36 @@ def read(
     for part in (*PARTS, *rig_parts):
         found[part], places[part] = _CODECS[suffix].read(part, folder / f"{part}{suffix}")
     cameras, images, points, rigs, frames = (found[part] for part in (*PARTS, *RIG_PARTS))
+    if convert is not None:
+        cameras = [_converted(camera, convert) for camera in cameras]
     model = Reconstruction(cameras, images, points, rigs, frames, places)
     graph = graph_of(Scene(model), suffix, refine, own_models)
     if len(suffixes) > 1:
         graph.notes.insert(0, "read the binary files and not the text ones, as COLMAP does")
     return graph
+
+
+def _converted(camera: Camera, convert: Callable[..., Any]) -> Camera:
+    if not callable(convert):
+        raise GraphError("convert is a function of a camera model's name and its parameters")
+    found = convert(camera.model, list(camera.parameters))
+    try:
+        name, numbers = found
+        parameters = [float(x) for x in numbers]
+        if not (name.isidentifier() and parameters and all(map(math.isfinite, parameters))):
+            raise ValueError
+    except (AttributeError, TypeError, ValueError):
+        raise GraphError(
+            f"convert must return a model's name, as one word, and its finite parameters; for "
+            f"camera {camera.id} it gave {found!r}"
+        ) from None
+    known = CAMERA_MODELS.get(name.upper())
+    if known and len(parameters) != known.size:
+        raise GraphError(
+            f"convert gave camera {camera.id} {len(parameters)} parameters, and COLMAP's "
+            f"{name.upper()} takes {known.size}"
+        )
+    return camera._replace(model=name.upper() if known else name, parameters=parameters)
 
 
 def paths_in(folder: PathLike) -> list[str]:
@@ -83,7 +112,8 @@ def write(folder: PathLike, graph: Graph, values: Values) -> None:
     contents = {}
     # No file of a model that was there may stay, or COLMAP would read it with the new ones.
     suffixes = [own for own in _CODECS if _present(folder, (*PARTS, *RIG_PARTS), own)]
-    for suffix in suffixes or [source.suffix]:
+    is_numbered = all(camera.model in CAMERA_MODELS for camera in model.cameras)
+    for suffix in suffixes or [source.suffix if is_numbered else ".txt"]:
         has_rigs = "rigs" in model.places or _present(folder, RIG_PARTS, suffix)
         for part in (*PARTS, *RIG_PARTS) if has_rigs else PARTS:
             records = model.points if part == "points3D" else model.records(part)

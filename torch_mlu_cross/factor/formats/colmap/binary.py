@@ -161,7 +161,10 @@ def _head_bytes(lengths: np.ndarray) -> np.ndarray:
 
 def _camera_pieces(camera: Camera) -> Iterator[bytes]:
     if camera.model not in CAMERA_MODELS:
-        raise GraphError(f"a binary model has no number for the camera model {camera.model}")
+        raise GraphError(
+            f"a binary model has no number for the camera model {camera.model}; write to a new "
+            "folder, which gets text"
+        )
     yield _CAMERA.pack(camera.id, CAMERA_MODELS[camera.model].number, camera.width, camera.height)
     yield struct.pack(f"<{len(camera.parameters)}d", *camera.parameters)
 

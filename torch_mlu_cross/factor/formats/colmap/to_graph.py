@@ -69,6 +69,11 @@ class _Builder:
             raise GraphError(
                 f"camera_models has {name!r}, and the cameras are {listed(sorted(names))}"
             )
+        for name in sorted(own_models.keys() & LENSES.keys() & CAMERA_MODELS.keys()):
+            self.graph.notes.append(
+                f"projected {name} by your function. A written model keeps that name, so COLMAP "
+                "will use its own formula"
+            )
         for row in np.unique(scene.camera_of).tolist():
             name = self.model.cameras[row].model
             if name not in own_models and (name not in LENSES or name not in CAMERA_MODELS):
