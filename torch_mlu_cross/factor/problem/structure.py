@@ -1,5 +1,6 @@
 """All that follows from which factors join which variables. A graph keeps it between solves."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -183,13 +184,16 @@ class Structure:
         return self.shared("parts", None, self._find_parts)
 
     def _find_parts(self) -> Parts:
-        free = np.flatnonzero(~self.fixed)
-        links = self.neighbours if len(free) == len(self.fixed) else self.neighbours[free][:, free]
-        number, labels = components.of_matrix(links)
-        of_column = np.full(len(self.fixed), number)
-        of_column[free] = labels
-        of_factor = [of_column[own].min(1) for own in self.batch_columns]
-        of_factors = np.concatenate([np.zeros(0, np.int64), *of_factor])
+        # The free columns are numbered from 0, and `count` stands for every fixed one.
+        count, none = np.count_nonzero(~self.fixed), np.zeros(0, np.int64)
+        places = np.where(self.fixed, count, np.cumsum(~self.fixed) - 1)
+        leaders, links = [none], [(none, none)]
+        for own in self.batch_columns:
+            arguments = places[own.T]
+            leaders.append(functools.reduce(np.minimum, arguments))
+            links += [(leaders[-1], np.where(x < count, x, leaders[-1])) for x in arguments]
+        number, labels = components.of_links(count + 1, *np.concatenate(links, 1))
+        number, of_column, of_factors = number - 1, labels[places], labels[np.concatenate(leaders)]
         if number == 1 and not of_factors.any():
             of_column[:] = 0
         number = of_column.max() + 1

@@ -27,11 +27,12 @@ _INVOLVED = 1e-6
 def require_enough_rows(problem: Problem, state: State) -> None:
     """Refuse at once a graph that has fewer residuals than unknowns, or a variable with no factor."""
     structure, columns = problem.structure, problem.structure.columns
-    lonely = structure.shared(
-        "lonely",
-        None,
-        lambda: np.flatnonzero((np.diff(structure.neighbours.indptr) == 0) & ~structure.fixed),
-    )
+
+    def find_lonely() -> np.ndarray:
+        mentions = np.bincount(structure.pattern.blocks[1], minlength=len(columns))
+        return np.flatnonzero((mentions == 0) & ~structure.fixed)
+
+    lonely = structure.shared("lonely", None, find_lonely)
     if len(lonely):
         names = columns.labels(lonely)
         raise UnderconstrainedError(f"no factor constrains {listed(names)}", tuple(names))

@@ -31,7 +31,7 @@ class Reduction:
         count, points = points.sum(), points & (pattern.widths == 3)
         # Points that a factor joins to each other cannot be eliminated one by one.
         for own in structure.batch_columns:
-            if np.count_nonzero(points[own].any(0)) > 1:
+            if sum(points[argument].any() for argument in own.T) > 1:
                 points[own[points[own].sum(1) > 1]] = False
         self.has_all_points = points.sum() == count
         first_row = np.full(len(points), len(pattern.heights))
@@ -40,7 +40,7 @@ class Reduction:
         self._reduced = reduced = reduced[np.argsort(first_row[reduced], kind="stable")]
         self._cluster_of = np.unique(first_row[reduced], return_inverse=True)[1]
         self._sizes = np.bincount(self._cluster_of, pattern.widths[reduced]).astype(np.int64)
-        self.tracks = Tracks(pattern, points, reduced)
+        self.tracks = Tracks(pattern, _like_together(structure, points), reduced)
         self.size = len(self.tracks.scalars)
         self.labels = structure.parts.columns.labels[self.tracks.scalars]
         self._pass = schur.PAIR_WORK * max(int(self.tracks.layout.track_starts[-1]), 1)
@@ -105,3 +105,18 @@ class Reduction:
             entering = np.minimum.reduceat(links.indices, links.indptr[:-1])
             heights[order] += np.cumsum(np.bincount(entering, sizes, len(sizes)) - sizes) + sizes
         return heights
+
+
+def _like_together(structure: Structure, points: np.ndarray) -> np.ndarray:
+    """The points in their order, but each behind the first that the same cameras see.
+
+    A sum of random numbers tells which those are. Were it mistaken, that would only cost time.
+    """
+    marks = np.random.default_rng(0).integers(2**30, size=len(points)) * ~points
+    sums, chosen = np.zeros(len(points)), np.flatnonzero(points)
+    for own in structure.batch_columns:
+        of_factor = sum(marks[argument] for argument in own.T)
+        for argument in (x for x in own.T if points[x].any()):
+            sums += np.bincount(argument, of_factor, len(points))
+    _, firsts, kinds = np.unique(sums[chosen], return_index=True, return_inverse=True)
+    return chosen[np.argsort(firsts[kinds] * len(chosen) + np.arange(len(chosen)))]

@@ -44,8 +44,8 @@ class Layout(NamedTuple):
 class Tracks:
     """
     Args:
-        points: which block columns are eliminated. They are 3 wide, and no row has two.
-        reduced: the other free block columns, in the order that they are to have.
+        points: the block columns that are eliminated. They are 3 wide, and no row has two.
+        reduced: the other free block columns. Both are in the order that they are to have.
 
     Attributes:
         scalars: for each reduced scalar column, the matrix's own.
@@ -54,20 +54,20 @@ class Tracks:
 
     def __init__(self, pattern: Pattern, points: np.ndarray, reduced: np.ndarray) -> None:
         self.pattern, rows = pattern, rows_of(pattern)
-        widths, chosen = pattern.widths[reduced], np.flatnonzero(points)
+        widths = pattern.widths[reduced]
         self.scalars = spans(pattern.column_starts[reduced], widths)
-        track_of, position = np.full((2, len(points)), -1)
-        track_of[chosen], position[reduced] = np.arange(len(chosen)), starts_of(widths)[:-1]
+        track_of, position = np.full((2, len(pattern.widths)), -1)
+        track_of[points], position[reduced] = np.arange(len(points)), starts_of(widths)[:-1]
         self.of_row = np.empty(len(pattern.heights), np.int64)
-        pair_counts, piece_counts = np.zeros((2, len(chosen) + len(self.of_row)), np.int64)
+        pair_counts, piece_counts = np.zeros((2, len(points) + len(self.of_row)), np.int64)
         column_counts = np.zeros(len(self.scalars), np.int64)
         places = rows.address, track_of, position, self.of_row
-        count = _count(*places, len(chosen), pair_counts, piece_counts, column_counts)
+        count = _count(*places, len(points), pair_counts, piece_counts, column_counts)
         track_starts, piece_starts = starts_of(pair_counts[:count]), starts_of(piece_counts[:count])
         self.layout = Layout(
             len(self.scalars),
             track_starts,
-            np.append(pattern.column_starts[chosen], np.full(count - len(chosen), -1)),
+            np.append(pattern.column_starts[points], np.full(count - len(points), -1)),
             np.zeros(count, np.int64),
             np.zeros((track_starts[-1] + 1, PAIR), np.int64),
             np.empty((piece_starts[-1], PIECE), np.int32),
