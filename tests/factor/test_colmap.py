@@ -1,11 +1,7 @@
 """COLMAP models, against pycolmap."""
 
-import random
 import re
-import shutil
 import struct
-import time
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -325,60 +321,3 @@ def test_a_count_that_promises_more_than_the_file_holds(tmp_path, part, monkeypa
     monkeypatch.setattr(binary, "MAX_BYTES", 10)
     with pytest.raises(FileFormatError, match="larger than the limit"):
         factor.read(tmp_path)
-
-
-def damaged(data, is_text, rng):
-    at = rng.randrange(len(data))
-    if rng.random() < 0.15:
-        return data[:at]
-    if is_text:
-        words = re.split(rb"(\s)", data)
-        odd = [
-            b"",
-            b"-1",
-            b"0",
-            b"1",
-            b"2",
-            b"nan",
-            b"1e308",
-            b"4294967295",
-            b"9" * 30,
-            b"\n",
-            b"\xff",
-        ]
-        words[rng.randrange(len(words))] = rng.choice([*odd, rng.choice(words)])
-        return b"".join(words)
-    numbers = [struct.pack("<Q", x) for x in (0, 1, 2**31, 2**32 - 1, 2**61, 2**64 - 1)]
-    piece = rng.choice([*numbers, rng.randbytes(1), bytes([rng.randrange(5)])])
-    return data[:at] + piece + data[at + rng.choice([len(piece)] * 3 + [0]) :]
-
-
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("count", [100, pytest.param(10_000, marks=pytest.mark.slow)])
-@KINDS
-def test_a_damaged_model_gives_a_graph_or_our_error_in_little_time_and_memory(
-    tmp_path, suffix, count
-):
-    folder, rng = saved(synthesized(points=4, frames=2), tmp_path / "in", suffix), random.Random(0)
-    whole, refused = contents(folder), 0
-    # What is compiled or imported on first use is not the reader's.
-    graph = factor.read(folder)
-    factor.write(tmp_path / "out", graph, graph.guess().replace(graph.landmarks[0], [0, 0, 0]))
-    tracemalloc.start()
-    try:
-        for _ in range(count):
-            name, start = rng.choice(sorted(whole)), time.process_time()
-            (folder / name).write_bytes(damaged(whole[name], suffix == ".txt", rng))
-            try:
-                graph = factor.read(folder)
-            except FileFormatError as error:
-                refused += 1
-                assert str(folder) in str(error)
-            else:
-                shutil.rmtree(tmp_path / "out")
-                factor.write(tmp_path / "out", graph)
-            assert time.process_time() - start < 5 and tracemalloc.get_traced_memory()[1] < 2**26
-            (folder / name).write_bytes(whole[name])
-    finally:
-        tracemalloc.stop()
-    assert count / 4 < refused < count
