@@ -20,6 +20,8 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     text = page.read_text("utf-8")
     if "from gtsam import" in text:
         pytest.importorskip("gtsam")
+    if "import pycolmap" in text:
+        pytest.importorskip("pycolmap")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__docs__"}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
