@@ -185,7 +185,7 @@ class Structure:
 
     def _find_parts(self) -> Parts:
         # The free columns are numbered from 0, and `count` stands for every fixed one.
-        count, none = np.count_nonzero(~self.fixed), np.zeros(0, np.int64)
+        count, none = int(np.count_nonzero(~self.fixed)), np.zeros(0, np.int64)
         places = np.where(self.fixed, count, np.cumsum(~self.fixed) - 1)
         leaders, links = [none], [(none, none)]
         for own in self.batch_columns:
