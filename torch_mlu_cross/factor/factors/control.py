@@ -99,4 +99,4 @@ def _linear(x: Tensor, u: Tensor, after: Tensor, a: Tensor, b: Tensor, offset: T
     return after - times(a, x) - times(b, u) - offset
 
 
-_LINEAR = Model("linear_dynamics", _linear)
+_LINEAR = Model("linear_dynamics", _linear, affine=True)

@@ -1,12 +1,13 @@
 """`Factors`: a `Model` applied to variables and data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from torch import Tensor
 
+from ..copies import changed
 from ..errors import GraphError
 from ..manifolds.groups import Transform, group_of, is_list_of_transforms
 from ..manifolds.protocol import Space
@@ -70,7 +71,7 @@ class Measurement:
             bounds = bounds.updated(self.size, self.model.name, sides)
         if bounds and new_noise:
             raise GraphError("a constraint with bounds has no noise")
-        return replace(self, data={**self.data, **data}, noise=new_noise, bounds=bounds)
+        return changed(self, data={**self.data, **data}, noise=new_noise, bounds=bounds)
 
 
 class Factors:

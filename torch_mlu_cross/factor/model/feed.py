@@ -104,6 +104,8 @@ class Feed:
         if self._layouts.get(key) != layout:
             self.drop(key)
             self._layouts[key] = layout
+        elif self._values[layout][key] is value:
+            return
         self._values.setdefault(layout, {})[key], self._last = value, None
         self._constants.pop(layout, None)
 

@@ -4,9 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from ... import autograd
 from ..errors import GraphError
 from ..manifolds.protocol import Space
+from ..manifolds.vectors import Vectors
 from ..tensors import needs_float64
 from .feed import Datum, Format, Layout, components_first, spread, stack
 from .table import Roster, State
@@ -34,6 +37,9 @@ class Values:
     def __getitem__(self, variables: VariablesLike) -> Any:
         space, slots = locate(self._snapshot.rosters, variables)
         values = self._snapshot.state[space]
+        if _is_plain(space, values):
+            picked = values.numpy().transpose(1, 2, 0).take(slots, 1)
+            return torch.from_numpy(picked if self._snapshot.batched else picked[0])
         values = values.index_select(2, torch.tensor(slots.ravel(), device=values.device))
         values = values if self._snapshot.batched else values[:, 0]
         return space.unpack(values if slots.ndim else values[..., 0])
@@ -43,7 +49,14 @@ class Values:
         rosters, state, batched = self._snapshot
         space, slots = locate(rosters, variables)
         what = "the new value"
-        datum = Datum.of(space.accept(new, what), 1, new)
+        datum, old = Datum.of(space.accept(new, what), 1, new), state[space]
+        is_alike = _is_plain(space, old) and _is_plain(space, datum.tensor)
+        if is_alike and datum.tensor.dtype == old.dtype:
+            copy, shape = old.numpy().copy(), (*slots.shape, space.size)
+            if datum.tensor.shape in (shape, (copy.shape[1], *shape)[not batched :]):
+                # `numpy()` would forbid the user to resize it ever after.
+                copy.transpose(1, 2, 0)[:, slots] = datum.tensor.clone().numpy()
+                return Values(Snapshot(rosters, state | {space: torch.from_numpy(copy)}, batched))
         if state[space].dtype != torch.float64 and needs_float64(stack([datum.value])):
             state = {own: values.double() for own, values in state.items()}
         old = state[space]
@@ -52,6 +65,12 @@ class Values:
         rows = space.normalized(components_first(spread(stack([datum.value]), layout, form)))
         changed = old.index_copy(2, torch.tensor(slots.ravel(), device=old.device), rows)
         return Values(Snapshot(rosters, state | {space: changed}, batched))
+
+
+def _is_plain(space: Space, values: Tensor) -> bool:
+    """Whether NumPy can stand in for torch. A control loop feels the difference."""
+    is_data = type(values) is Tensor and values.is_cpu and not values.requires_grad
+    return is_data and type(space) is Vectors and not autograd.is_transforming()
 
 
 def snapshot_of(values: Values) -> Snapshot:
@@ -66,6 +85,8 @@ def locate(rosters: dict[Space, Roster], variables: VariablesLike) -> tuple[Spac
         raise TypeError(f"values are indexed by variables, as in graph.poses, not {variables!r}")
     selection = selection_of(variables, "the index")
     roster = rosters.get(selection.table.space)
+    if roster and roster.table is selection.table and len(roster) == roster.table.labels.count:
+        return selection.table.space, selection.serials
     if roster is None or not roster.has(selection).all():
         raise GraphError(
             "these variables belong to another graph, were added later, or had been removed"

@@ -111,6 +111,7 @@ class PreparedBatch:
         self._complaints: dict[int, str] = {}
         self._last_slots: Last[np.ndarray] = Last()
         self._last_whitener: Last[Tensor] = Last()
+        self._last_muted: Last[Tensor | None] = Last()
         self._last: Last[FactorBatch] = Last()
         self._outside: Hashable = None
 
@@ -218,6 +219,8 @@ class PreparedBatch:
             refuse(~(upper - lower >= 0), "lower", "at most upper, with a number between them")
             bounds = lower, upper
         batch = changed(batch, data=tuple(data), whitener=whitener, bounds=bounds)
+        if whitener is not None:
+            vars(batch)["muted"] = self._last_muted.of([whitener], lambda: batch.muted)
         for k, (name, expected) in enumerate(measurement.expected.items()):
             if expected is not None and not is_finite(data[k]):
                 if batch.muted is not None:

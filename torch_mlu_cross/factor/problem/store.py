@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..copies import changed
 from ..errors import GraphError
 from ..manifolds.protocol import Space
 from ..model import losses
@@ -33,7 +34,7 @@ class AddedFactors(Factors):
         measurement = entry.measurement.updated(
             changes, options=["loss", *Bounds._fields * entry.hard]
         )
-        entry = replace(entry, measurement=measurement)
+        entry = changed(entry, measurement=measurement)
         # A custom factor may have a datum of that name.
         if "loss" in changes and "loss" not in measurement.data:
             if entry.hard:
