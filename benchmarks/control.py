@@ -194,7 +194,9 @@ def compare(plant, makers, rounds):
     reference = np.array([*runs.values()][-1][0][1])
     at_bounds = np.minimum(reference - plant.lower, plant.upper - reference) < 1e-6
     print(f"\n{type(plant).__name__}: {at_bounds.any(1).sum()} of {STEPS} inputs are at a bound\n")
-    print("| solver | median step, ms | worst step, ms | inputs off by |\n| --- | --- | --- | --- |")
+    print(
+        "| solver | median step, ms | worst step, ms | inputs off by |\n| --- | --- | --- | --- |"
+    )
     for name, own in runs.items():
         times, error = np.array([x[0] for x in own]), np.abs(own[0][1] - reference).max()
         print(f"| {name} | {np.median(times):.3f} | {np.median(times.max(1)):.2f} | {error:.0e} |")

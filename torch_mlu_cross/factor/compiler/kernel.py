@@ -40,7 +40,12 @@ class Kernel:
 
     Args:
         known: inputs that are not read, with their values.
+
+    Attributes:
+        zeros: the (array, entry) of outputs that are known to be zero whatever is read.
     """
+
+    zeros: frozenset[tuple[int, int]] = frozenset()
 
     def __init__(
         self,
@@ -56,6 +61,7 @@ class Kernel:
         table = next(iter(values.values())).table
         requirement = functools.reduce(operator.and_, table.requirements, table.of(1))
         requirement, *scalars = settled([requirement, *values.values()], known)
+        self.zeros = frozenset(at for at, x in zip(values, scalars, strict=True) if x.value == 0)
         self.load(emit.emit(arrays, dict(zip(values, scalars, strict=True)), requirement))
 
     def load(self, source: emit.Source) -> None:

@@ -108,17 +108,32 @@ class CompiledBatch:
         points = [state[space].data_ptr() for space in self.batch.spaces]
         return launch([*points, *self.addresses, *addresses])
 
+    @functools.cached_property
+    def curved(self) -> list[int]:
+        """The columns in which the Hessian may have more than J'J has."""
+        linear = {entry for _, entry in self.kernel(terms.hessian_product).zeros}
+        return [column for column in range(sum(self.batch.widths)) if column not in linear]
+
     def hessians(self, state: State, multiplier: Tensor | None) -> Tensor:
         """As `hessians.of_batch`."""
+        width = sum(self.batch.widths)
+        found = np.zeros((self._graphs, len(self.batch), width, width))
+        found[:, :, self.curved] = self.hessian_rows(state, multiplier)
+        return torch.from_numpy(found).permute(2, 3, 0, 1)
+
+    def hessian_rows(self, state: State, multiplier: Tensor | None) -> np.ndarray:
+        """Only the `curved` ones, as (graphs, factors, curved, columns)."""
         width, multipliers = sum(self.batch.widths), [x.contiguous() for x in _present(multiplier)]
-        found = np.empty((self._graphs, len(self.batch), width, width))
-        written = Strides(len(self.batch) * width**2, width**2)
+        # Even with none, one run tests the requirements.
+        directions = np.eye(width)[self.curved or [0]]
+        found = np.empty((self._graphs, len(self.batch), *directions.shape))
+        written = Strides(len(self.batch) * directions.size, directions.size)
         strides = SHARED, *map(components_first, multipliers), written
         run = self._runner(self.kernel(terms.hessian_product), state, strides)
-        for row, direction in enumerate(np.eye(width)):
-            target = address(found) + row * found.strides[2]
+        for row, direction in enumerate(directions):
+            target = address(found) + row * direction.nbytes
             run(address(direction), *(x.data_ptr() for x in multipliers), target)
-        return torch.from_numpy(found).permute(2, 3, 0, 1)
+        return found[:, :, : len(self.curved)]
 
     def conditions(
         self, state: State, multiplier: Tensor | None, starts: np.ndarray, columns: int

@@ -161,6 +161,14 @@ def dot(code: Code, a: Value, b: Value, count: Value) -> Value:
 
 
 @emitted
+def scale(code: Code, target: Value, source: Value, factor: Value, count: Value) -> None:
+    """Write `count` entries of the source, times the factor."""
+    with code.loop(0, count, LANES) as i:
+        mask = code.mask(count - i)
+        code.store(target + i, code.load(source + i, mask) * factor, mask)
+
+
+@emitted
 def _add_tile(
     code: Code,
     target: Value,

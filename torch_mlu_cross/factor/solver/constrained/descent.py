@@ -38,6 +38,10 @@ def _descend(problem: Problem, start: State, options: Options, workspace: Worksp
     structure, last = options.multipliers or (None, 0.0)
     arrays["multipliers"][:] = last if structure is problem.structure else 0.0
     services, costs = Services(problem, workspace), arrays["history"]
+    if workspace.second_layout is None:
+        # Now, so that no step in the middle of a control loop has to wait for the compiler.
+        with problem.stopwatch("set-up"):
+            services.second_order(start)
     costs = costs[:1] if options.progress else costs
     own["evaluator"], own["services"] = evaluator.words(), id(services)
     own["iterations"], own["room"] = -1, len(costs)

@@ -4,7 +4,9 @@ W is 1 for the cost's rows, the penalty for a constraint that is held, and 0 for
 K has the pattern of an ordinary graph whichever are held, and one analysis serves them all.
 """
 
-from ...sparse import native
+import numpy as np
+
+from ...sparse import dense, native
 from ...sparse.calls import call_python, on_stack
 from ...sparse.cholesky import HELD, Term
 from ...sparse.compiled import Floats, helper, pointer
@@ -82,7 +84,9 @@ def respond(work: Work) -> None:
 def find_bent(work: Work) -> None:
     if work.has_second:
         native.times(work.second_multiplier, work.second, work.change, work.second_image)
-        native.transposed_times(work.second_multiplier, work.identity, work.second_image, work.bent)
+        native.transposed_times(
+            work.second_multiplier, work.selection, work.second_image, work.bent
+        )
 
 
 @helper
@@ -94,9 +98,7 @@ def scale_rows(work: Work, scales: Floats, target: Floats) -> None:
             for block in range(rows.block_starts[row], rows.block_starts[row + 1]):
                 width = rows.widths[rows.columns[block]]
                 for down in range(rows.heights[row]):
-                    scale = scales[down]
-                    for across in range(width):
-                        target[across] = scale * source[across]
+                    dense.scale((target, source, scales[down], np.int64(width)))
                     source, target = pointer(source, width), pointer(target, width)
             scales = pointer(scales, rows.heights[row])
 
@@ -120,7 +122,7 @@ def _eliminate(work: Work) -> None:
     if work.by_qr:
         call_python(work.listener, work.services, (FACTORIZE_BY_QR,))
         return
-    second = on_stack(Term(work.second_rows, work.identity, work.second, 0))
+    second = on_stack(Term(work.second_rows, work.selection, work.second, 0))
     rows, following = read(Multiplier, work.multiplier).rows, second if work.has_second else 0
     first = on_stack(Term(rows, work.weighted_jacobian, work.jacobian, following))
     native.factorize_terms(work.eliminator, work.triangle, first, relative, absolute, work.listener)

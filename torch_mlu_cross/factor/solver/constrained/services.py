@@ -1,19 +1,17 @@
 """What the compiled loop asks of Python: second-order terms, weak points, and elimination by QR."""
 
-from typing import Any
-
 import numpy as np
-import torch
 
-from ...compiler.kernel import address
+from ...model.table import State
 from ...problem.problem import Evaluation, Problem
-from ...sparse import native, products, qr
+from ...sparse import native, qr
 from ...sparse.calls import array_at
 from ...sparse.cholesky import HELD
 from ...sparse.triangle import Damping, Triangle
-from .. import augmented, hessians, weak_points
+from .. import augmented, weak_points
 from ..pivots import FEW_DIGITS
-from .work import CONVEX, FACTORIZE_BY_QR, GAUSS_NEWTON, IDLE, SECOND_ORDER, TRY_QR, WEAK_POINTS
+from .second_order import SecondOrder
+from .work import FACTORIZE_BY_QR, IDLE, SECOND_ORDER, TRY_QR, WEAK_POINTS
 from .workspace import Workspace
 
 
@@ -22,9 +20,8 @@ class Services:
 
     def __init__(self, problem: Problem, workspace: Workspace) -> None:
         self._problem, self._workspace = problem, workspace
-        self._blocks: list[np.ndarray] = []
-        self._blocks_of_proposal = -1
-        self._kept: Any = None
+        self._second_order: SecondOrder | None = None
+        self._evaluated_at = -1
 
     def __call__(self, request: int) -> None:
         problem, workspace = self._problem, self._workspace
@@ -44,11 +41,8 @@ class Services:
             target.panels[:], target.pivots[:] = found.panels, found.pivots
 
     def _here(self) -> Evaluation:
-        own, evaluator, graphs = (
-            self._workspace.own,
-            self._problem.evaluator,
-            self._problem.form.graphs,
-        )
+        own, evaluator = self._workspace.own, self._problem.evaluator
+        graphs = self._problem.form.graphs
         state = evaluator.unpack(array_at(int(own["state"]), (evaluator.size,), evaluator.dtype))
         pairs = zip(("costs", "residuals", "jacobian"), evaluator.totals, strict=True)
         return Evaluation(state, *(array_at(int(own[name]), (graphs, n)) for name, n in pairs))
@@ -61,48 +55,24 @@ class Services:
         return qr.factorize(problem.analysis, scaled, np.zeros(arrays["weights"].shape), damping)[0]
 
     def _find_second_order(self) -> None:
-        """Each factor's S, as far as its part's model has it."""
-        problem, own, parts = self._problem, self._workspace.own, self._workspace.parts
-        if self._kept is None:
-            pattern, identity = hessians.square_rows(problem)
-            multiplier = native.multiplier(pattern, problem.form.graphs)
-            image = np.empty((problem.form.graphs, int(pattern.row_starts[-1])))
-            self._second = np.zeros(identity.shape)
-            self._kept = pattern, identity, multiplier, image
-            own["second_rows"] = products.rows_of(pattern).address
-            own["second_multiplier"], own["second_image"] = multiplier.address, address(image)
-            own["second"], own["identity"] = address(self._second), address(identity)
-        if self._blocks_of_proposal != own["proposals"]:
-            self._blocks, self._blocks_of_proposal = self._exact_blocks(), own["proposals"]
-        chosen = []
-        labels = problem.by_batch(problem.parts.factors.labels)
-        for batch, exact, label in zip(problem.batches, self._blocks, labels, strict=True):
-            model, blocks = parts["model"][:, label], exact.copy()
-            blocks[
-                (model == GAUSS_NEWTON) | (parts["is_restoring"][:, label] & (not batch.hard))
-            ] = 0
-            if (clipped := (model == CONVEX) & blocks.any((2, 3))).any():
-                values, vectors = np.linalg.eigh(blocks[clipped])
-                blocks[clipped] = (vectors * values.clip(min=0)[:, None]) @ vectors.swapaxes(1, 2)
-            chosen.append(torch.from_numpy(blocks).permute(2, 3, 0, 1))
-        self._second[:] = hessians.as_values(problem, chosen)
+        """A restoration's forces are the penalised violations."""
+        problem, workspace = self._problem, self._workspace
+        arrays, own, is_restoring = workspace.arrays, workspace.own, workspace.parts["is_restoring"]
+        if self._evaluated_at != own["proposals"]:
+            here, forces, self._evaluated_at = self._here(), arrays["multipliers"], own["proposals"]
+            if is_restoring.any():
+                off = here.residuals - here.residuals.clip(arrays["lower"], arrays["upper"])
+                restores = problem.parts.rows.spread(is_restoring)
+                forces = np.where(restores, arrays["penalties"] * off, forces)
+            self.second_order(here.state).evaluate(here.state, forces)
+        assert self._second_order
+        self._second_order.store(workspace.parts["model"], is_restoring)
 
-    def _exact_blocks(self) -> list[np.ndarray]:
-        """(graphs, factors, widths, widths). A restoration's forces are the penalised violations."""
-        problem, arrays, here = self._problem, self._workspace.arrays, self._here()
-        off = here.residuals - here.residuals.clip(arrays["lower"], arrays["upper"])
-        is_restoring = problem.parts.rows.spread(self._workspace.parts["is_restoring"])
-        forces = np.where(is_restoring, arrays["penalties"] * off, arrays["multipliers"])
-        found = []
-        for batch, own in zip(
-            problem.batches, hessians.split_multipliers(problem, forces), strict=True
-        ):
-            width = sum(batch.widths)
-            blocks = np.zeros((problem.form.graphs, len(batch), width, width))
-            if (batch.loss or not batch.model.affine) and (own is None or own.any()):
-                blocks[:] = (
-                    hessians.of_batch(batch, here.state, own).permute(2, 3, 0, 1).cpu().numpy()
-                )
-                blocks[~np.isfinite(blocks).all((2, 3))] = 0
-            found.append(blocks)
-        return found
+    def second_order(self, state: State) -> SecondOrder:
+        if self._second_order is None:
+            workspace = self._workspace
+            self._second_order = SecondOrder(self._problem, state, workspace.second_layout)
+            workspace.second_layout = self._second_order.layout
+            for name, value in self._second_order.layout.fields.items():
+                workspace.own[name] = value
+        return self._second_order

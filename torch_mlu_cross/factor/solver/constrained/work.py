@@ -79,7 +79,7 @@ class Work(unconstrained.Work):
             times those.
         prices: of a unit of violation, in the merit.
         shift, shift_image: the matrix's response to the `forces` on the rows, and J times it.
-        second, identity: each factor's second-order term S and a unit block, as the rows
+        second, selection: the second-order term S, as `second_order.Layout` has it, in the rows
             `second_rows`. They are in use if `has_second`, and `bent` is then S times the step.
         weak: the damping of a scene's weak points, if it `has_points`.
         boxes: the block rows that may bound single scalars, `box_count` of them.
@@ -128,7 +128,7 @@ class Work(unconstrained.Work):
     second_rows: int
     second_multiplier: int
     second: Floats
-    identity: Floats
+    selection: Floats
     second_image: Floats
 
     boxes: Integers

@@ -13,6 +13,7 @@ from ...sparse import native, signals
 from ...sparse.block_rows import starts_of
 from ..unconstrained.descent import EPSILON, STEPS_AT_A_TIME
 from ..unconstrained.memory import new_parts
+from .second_order import Layout
 from .work import PART, WORK
 
 _WORD = 8
@@ -46,6 +47,7 @@ class Workspace:
         evaluator, form, structure = problem.evaluator, problem.form, problem.structure
         (factors, rows, entries), (graphs, columns) = evaluator.totals, problem.held.shape
         state = -(-evaluator.size * form.dtype.itemsize // _WORD)
+        self.second_layout: Layout | None = None
         self._multiplier = native.multiplier(structure.pattern, graphs)
         self.eliminator = native.eliminator(problem.analysis, graphs)
 
