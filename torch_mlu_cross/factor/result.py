@@ -75,7 +75,9 @@ class Result(Values):
 
     @functools.cached_property
     def reduced_chi_squared(self) -> Any:
-        return self._shaped(self._solution.quality.reduced)
+        from .solver.fit import Fit
+
+        return self._shaped(Fit.of(self._solution.problem, self._outcome.evaluation).reduced)
 
     @functools.cached_property
     def history(self) -> list[Any]:

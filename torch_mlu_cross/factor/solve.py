@@ -39,7 +39,6 @@ class Solution(NamedTuple):
     dtype: torch.dtype
     outcome: Outcome
     initial_cost: np.ndarray
-    quality: fit.Fit
     constraints_met: np.ndarray
     notes: list[str]
     rejected: list[tuple[int, int, int]]
@@ -189,8 +188,8 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
     diagnosis.check(problem, outcome)
     if isinstance(outcome.solver, linear.QR) and options.elimination is None:
         notes.append("went on by QR, as the normal equations were too badly conditioned")
-    quality = fit.Fit.of(problem, outcome.evaluation)
-    notes += diagnosis.scene_notes(problem, outcome.evaluation) + fit.notes(problem, quality)
+    notes += diagnosis.scene_notes(problem, outcome.evaluation)
+    notes += fit.notes(problem, outcome.evaluation)
     if problem.is_opaque and outcome.evaluation.jacobian is None:
         # For a covariance. By the time one is asked for, a user's closure may have moved on.
         outcome = outcome._replace(evaluation=problem.evaluate(outcome.state, jacobian=True))
@@ -202,7 +201,6 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
         dtype,
         outcome,
         initial_cost,
-        quality,
         met,
         notes,
         rejected,

@@ -1,6 +1,7 @@
 """Reads the many tensors that a user gave, as they are now, into one tensor for the solver."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..errors import GraphError
 from ..manifolds.groups import Transform, group_of, parts_of
 from ..tensors import needs_float64
-from .reuse import bytes_of, is_worth_keeping
+from .reuse import bytes_of, is_worth_keeping, numbers_of
 
 # Beyond so many tensors of one layout, it is quicker to stack them than to look at each.
 _FEW = 4
@@ -91,6 +92,9 @@ class Feed:
 
     Each read looks at the user's tensors again, because a change through NumPy or `.data` leaves no
     trace on a tensor. Those of one layout are read in one call, so their number hardly matters.
+
+    Attributes:
+        known_finite: a tensor that it has read, and that needs no check.
     """
 
     def __init__(self) -> None:
@@ -98,6 +102,7 @@ class Feed:
         self._values: dict[Layout, dict[int, Any]] = {}
         self._constants: dict[Layout, Tensor] = {}
         self._last: tuple[Any, Tensor] | None = None
+        self.known_finite: Tensor | None = None
 
     def put(self, key: int, value: Tensor | Transform, layout: Layout) -> None:
         """Add the rows of `key`, or replace them."""
@@ -146,6 +151,10 @@ class Feed:
         seen = bytes_of(watched) if reuse else None
         if self._last and self._last[0] == (seen, form):
             return self._last[1]
+        if seen is not None and (numbers := self._as_one_array(form)) is not None:
+            self._last = (seen, form), torch.from_numpy(numbers)
+            self.known_finite = self._last[1] if math.isfinite(numbers.sum()) else None
+            return self._last[1]
         parts = [
             spread(stacks[x] if x in stacks else self._stacked(x), x, form) for x in self._values
         ]
@@ -155,6 +164,20 @@ class Feed:
         rows = components_first(joined)
         if seen is not None and is_worth_keeping(rows):
             self._last = (seen, form), rows
+        return rows
+
+    def _as_one_array(self, form: Format) -> np.ndarray | None:
+        """What `read` gives, for a single small tensor, such as a control loop changes at each step."""
+        if len(self._layouts) != 1 or form.device.type != "cpu":
+            return None
+        ((key, layout),) = self._layouts.items()
+        value = self._values[layout][key]
+        numbers = numbers_of(value) if isinstance(value, Tensor) else None
+        if numbers is None or layout.dtype != form.dtype:
+            return None
+        rows = np.empty((*layout.own, form.graphs, layout.count), numbers.dtype)
+        numbers = numbers.reshape(*layout.leading, *layout.own)
+        rows[:] = numbers.transpose(*range(2, numbers.ndim), 0, 1)
         return rows
 
     def _stacked(self, layout: Layout) -> Tensor:

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ _T = TypeVar("_T")
 # In bytes. Beyond this, reading again is little beside the solve, and a copy would be felt.
 _LARGEST = 2**20
 _PAGE = 4096
+_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 def is_worth_keeping(tensor: Tensor) -> bool:
@@ -48,6 +50,15 @@ def bytes_of(tensors: Iterable[Tensor]) -> list[Any] | None:
         # `numpy()` would forbid the user to resize it ever after.
         found.append(ctypes.string_at(tensor.data_ptr(), length))
     return found
+
+
+def numbers_of(tensor: Tensor) -> np.ndarray | None:
+    """A read-only copy of a float tensor that is worth keeping. On small ones NumPy is far quicker."""
+    dtype = _FLOATS.get(tensor.dtype)
+    if dtype is None or not is_worth_keeping(tensor) or tensor.is_neg():
+        return None
+    own = tensor.contiguous()
+    return np.ndarray(own.shape, dtype, ctypes.string_at(own.data_ptr(), own.nbytes))
 
 
 class Last(Generic[_T]):

@@ -12,6 +12,7 @@ from ..manifolds.protocol import Space
 from ..manifolds.vectors import Vectors
 from ..tensors import needs_float64
 from .feed import Datum, Format, Layout, components_first, spread, stack
+from .reuse import numbers_of
 from .table import Roster, State
 from .variables import VariablesLike, are_variables, selection_of
 
@@ -50,12 +51,11 @@ class Values:
         space, slots = locate(rosters, variables)
         what = "the new value"
         datum, old = Datum.of(space.accept(new, what), 1, new), state[space]
-        is_alike = _is_plain(space, old) and _is_plain(space, datum.tensor)
-        if is_alike and datum.tensor.dtype == old.dtype:
+        if _is_plain(space, old) and (numbers := numbers_of(datum.tensor)) is not None:
             copy, shape = old.numpy().copy(), (*slots.shape, space.size)
-            if datum.tensor.shape in (shape, (copy.shape[1], *shape)[not batched :]):
-                # `numpy()` would forbid the user to resize it ever after.
-                copy.transpose(1, 2, 0)[:, slots] = datum.tensor.clone().numpy()
+            fits = numbers.shape in (shape, (copy.shape[1], *shape)[not batched :])
+            if fits and numbers.dtype == copy.dtype:
+                copy.transpose(1, 2, 0)[:, slots] = numbers
                 return Values(Snapshot(rosters, state | {space: torch.from_numpy(copy)}, batched))
         if state[space].dtype != torch.float64 and needs_float64(stack([datum.value])):
             state = {own: values.double() for own, values in state.items()}

@@ -222,7 +222,8 @@ class PreparedBatch:
         if whitener is not None:
             vars(batch)["muted"] = self._last_muted.of([whitener], lambda: batch.muted)
         for k, (name, expected) in enumerate(measurement.expected.items()):
-            if expected is not None and not is_finite(data[k]):
+            is_known = expected is None or data[k] is self._feeds[k].known_finite
+            if not is_known and not is_finite(data[k]):
                 if batch.muted is not None:
                     data[k] = data[k].masked_fill(batch.muted & ~data[k].isfinite(), 0.0)
                 refuse(~data[k].isfinite(), name, "finite")

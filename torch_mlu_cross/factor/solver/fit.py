@@ -52,8 +52,11 @@ def is_estimation(problem: Problem) -> bool:
     return all(batch.model.is_measurement and not batch.hard for batch in problem.batches)
 
 
-def notes(problem: Problem, fit: Fit) -> list[str]:
-    if not is_estimation(problem) or not np.count_nonzero(high := fit.exceeds(_FAR_TOO_HIGH)):
+def notes(problem: Problem, here: Evaluation) -> list[str]:
+    if not is_estimation(problem):
+        return []
+    fit = Fit.of(problem, here)
+    if not np.count_nonzero(high := fit.exceeds(_FAR_TOO_HIGH)):
         return []
     ratios = np.where(high, fit.chi_squared / np.maximum(fit.freedoms, 1), 0.0)
     graphs = high.any(1).sum()

@@ -48,7 +48,9 @@ _SOFTEST, _FIRMER, _MUCH_FIRMER = 1e-8, 10, 300
 # A row comes to be held once it is past its bound by this share of the allowance.
 _MARGIN = 0.1
 # Gaps are closed to this share of the tolerance, or of the violation that a later step has to mend.
-_CLOSED, _FORCING = 1e-3, 1e-4
+_CLOSED, _FORCING = 1e-3, 3e-3
+# Gaps that stay open are a conflict if they are over this share of the violation.
+_CONFLICTING = 1e-4
 # The eigenvalues of `penalty A K^-1 A'` lie in [0, 1], nearly all close to 1. Below this one is 0.
 _LEAST_EIGENVALUE = 1e-9
 # Each refinement wins back the digits that a pivot of about this size has cost.
@@ -190,7 +192,7 @@ def _minimize(work: Work, part: Part) -> None:
                     work.multipliers[part.rows[k]] = 0.0
             left = _left_open(work, part)
             # A linear problem's first step is its last but for a check, so that is exact.
-            forced = _FORCING * _FORCING * 2 * part.infeasibility * (work.iterations > 0)
+            forced = _FORCING * _FORCING * 2 * part.infeasibility * work.is_curved
             part.goal = max(forced, 1e-20 * left)
             if left <= part.goal:
                 _end_closing(work, part)
@@ -336,7 +338,7 @@ def _close(work: Work, part: Part) -> None:
 @helper
 def _is_in_conflict(work: Work, part: Part, left: float) -> bool:
     """Not if the gaps are small beside the violation, as where curved constraints repeat others."""
-    for k in range(part.hard_count if left > _FORCING * _FORCING * part.infeasibility else 0):
+    for k in range(part.hard_count if left > _CONFLICTING**2 * part.infeasibility else 0):
         row = part.rows[k]
         if work.sides[row] and abs(_gap(work, row)) > allowance(work, row):
             return part.mendable

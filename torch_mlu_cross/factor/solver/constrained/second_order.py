@@ -35,6 +35,7 @@ class Layout:
             self.store(self._selection, number, batch, np.eye(sum(batch.widths))[None, None, own])
         self._image = np.empty((graphs, heights.sum()))
         self.fields = {
+            "is_curved": any(curved),
             "second_rows": products.rows_of(self._pattern).address,
             "second_multiplier": self._multiplier.address,
             "second_image": address(self._image),

@@ -79,6 +79,7 @@ class Work(unconstrained.Work):
             times those.
         prices: of a unit of violation, in the merit.
         shift, shift_image: the matrix's response to the `forces` on the rows, and J times it.
+        is_curved: some residual is not linear.
         second, selection: the second-order term S, as `second_order.Layout` has it, in the rows
             `second_rows`. They are in use if `has_second`, and `bent` is then S times the step.
         weak: the damping of a scene's weak points, if it `has_points`.
@@ -123,6 +124,7 @@ class Work(unconstrained.Work):
     places: Integers
 
     weighted_jacobian: Floats
+    is_curved: bool
     has_second: bool
     is_second_stale: bool
     second_rows: int

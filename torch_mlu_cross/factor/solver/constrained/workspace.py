@@ -8,6 +8,7 @@ import torch
 from ....backends.cpu import system
 from ...compiler.kernel import address
 from ...manifolds.vectors import Vectors
+from ...model.reuse import Last
 from ...problem.problem import Problem
 from ...sparse import native, signals
 from ...sparse.block_rows import starts_of
@@ -48,6 +49,7 @@ class Workspace:
         (factors, rows, entries), (graphs, columns) = evaluator.totals, problem.held.shape
         state = -(-evaluator.size * form.dtype.itemsize // _WORD)
         self.second_layout: Layout | None = None
+        self._taken: Last[None] = Last()
         self._multiplier = native.multiplier(structure.pattern, graphs)
         self.eliminator = native.eliminator(problem.analysis, graphs)
 
@@ -114,15 +116,19 @@ class Workspace:
         arrays, own = self.arrays, self.own
         self._bytes[:] = self._fresh
         arrays["listener"][:] = signals.new_listener()
-        arrays["held"][:], arrays["still"][:] = problem.held, problem.still
-        for number, sides in self.bounds:
-            for rows, given in zip(sides, problem.batches[number].bounds, strict=True):
-                rows[:] = given.numpy(force=True)
+        sources = [problem.held, *[x for batch in problem.batches for x in batch.bounds]]
+        self._taken.of(sources, lambda: self._take(problem))
         block = np.empty(self._outcome[-1][2])
         first = address(block)
         for name, start, _ in self._outcome:
             own[name] = first + _WORD * start
         return [block[start:end] for _, start, end in self._outcome]
+
+    def _take(self, problem: Problem) -> None:
+        self.arrays["held"][:], self.arrays["still"][:] = problem.held, problem.still
+        for number, sides in self.bounds:
+            for rows, given in zip(sides, problem.batches[number].bounds, strict=True):
+                rows[:] = given.numpy(force=True)
 
 
 def _places(problem: Problem) -> np.ndarray:
