@@ -81,7 +81,6 @@ def _begin(work: Work) -> None:
         work.curvature[i] = work.direction_shift[i] = 0.0
     work.proposals = work.evaluating_ns = work.eliminating_ns = 0
     work.has_second = False
-    work.factorizations = work.solves = work.fns = work.rns = 0
     linearize(work)
     for graph in range(work.graphs):
         work.start_costs[graph] = 0.0

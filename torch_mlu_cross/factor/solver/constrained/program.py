@@ -70,10 +70,7 @@ def solve_programs(work: Work) -> None:
         if work.is_stale:
             if factorizations == _MOST_FACTORIZATIONS or nanoseconds() > work.deadline:
                 break
-            t0 = nanoseconds()
             factorize(work)
-            work.fns += nanoseconds() - t0
-            work.factorizations += 1
             factorizations += 1
         effort = 20 * STEP + ENTRY * work.graphs * work.entries
         if interrupted(work.listener, effort) or solves == _MOST_SOLVES:
@@ -81,10 +78,7 @@ def solve_programs(work: Work) -> None:
         find_bent(work)
         for number in range(work.part_count):
             _load(work, part_at(work.parts, number))
-        t0 = nanoseconds()
         respond(work)
-        work.rns += nanoseconds() - t0
-        work.solves += 1
         is_busy, solves = False, solves + 1
         for number in range(work.part_count):
             part = part_at(work.parts, number)

@@ -93,10 +93,6 @@ class Work(unconstrained.Work):
     services: int
     tolerance: float
     proposals: int
-    factorizations: int
-    solves: int
-    fns: int
-    rns: int
     is_stale: bool
     by_qr: bool
     may_try_qr: bool
