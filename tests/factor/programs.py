@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy.optimize
 import scipy.sparse
 
 from torch_mlu_cross import factor
@@ -111,7 +112,10 @@ def by_clarabel(program, rows=slice(None)):
         settings,
     ).solve()
     status = str(found.status)
-    assert "Solved" in status or "PrimalInfeasible" in status, status
+    # Where the gap is tiny it may give up, and HiGHS then has the say.
+    assert status in ("Solved", "AlmostSolved", "PrimalInfeasible") or (
+        _linear_program(program, 0 * program.start, rows).status == 2
+    )
     return np.array(found.x) if "Solved" in status else None
 
 
@@ -151,13 +155,12 @@ def assert_agrees_with_clarabel(program):
     return result
 
 
-def _width_of_minima(program, one):
-    import scipy.optimize
+def _linear_program(program, slope, rows=slice(None), **equalities):
+    A, limits = program.A[rows], np.r_[program.upper[rows], -program.lower[rows]]
+    A, limits = np.r_[A, -A][np.isfinite(limits)], limits[np.isfinite(limits)]
+    return scipy.optimize.linprog(slope, A, limits, bounds=(None, None), **equalities)
 
-    _, M, _, A, lower, upper, start = program
-    rows, limits = np.r_[A, -A], np.r_[upper, -lower]
-    rows, limits = rows[np.isfinite(limits)], limits[np.isfinite(limits)]
-    ends = [
-        scipy.optimize.linprog(c, rows, limits, M, M @ one, (None, None)) for c in (start, -start)
-    ]
-    return -sum(end.fun for end in ends)
+
+def _width_of_minima(program, one):
+    level = {"A_eq": program.M, "b_eq": program.M @ one}
+    return -sum(_linear_program(program, sign * program.start, **level).fun for sign in (1, -1))

@@ -27,6 +27,9 @@ _FLAT = 1e-6
 _STATIONARY = 1e-9
 # A step is slow if it predicts over this share of the last. After so many, S is worth its price.
 _SLOW, SLOW_STEPS = 0.3, 4
+# So many steps in a row that each expect to remove nearly all the cost mark a root at which J is
+# singular, as that of x^2. Each only halves the distance, so it is over once the cost is all rounding.
+_NEARLY_ALL, _MULTIPLE_ROOT = 0.9, 8
 # A step that had to be shorter than this is a failure. After so many, or as many stalls, it is over.
 _POOR_LENGTH, _CHANCES = 0.05, 3
 
@@ -47,12 +50,13 @@ def appraise(work: Work, part: Part, tolerance: float) -> None:
             # A row that is yet to reach its bound has that much of the cost to give.
             slack += force * beyond(past_bound(work, row), allowance(work, row))
             load += force * force / work.penalties[row]
-    slope = whole = real = 0.0
+    slope = whole = real = noise = 0.0
     for k in range(part.hard_count, 0 if part.is_restoring else part.height):
         row = part.rows[k]
         change, excess = work.image[row], beyond(work.image[row], work.residual_rounding[row])
         slope += work.residuals[row] * change
         whole, real = whole + change * change, real + excess * excess
+        noise += 0.5 * work.residual_rounding[row] * work.residual_rounding[row]
     bend = max(dot(part, work.change, work.bent), -whole) if part.model != GAUSS_NEWTON else 0.0
     part.predicted, part.leftover = saved - slope - 0.5 * (whole + bend), leftover
     part.decrement = 0.5 * (whole + bend) * (real / whole if whole else 1.0) + slack
@@ -68,6 +72,7 @@ def appraise(work: Work, part: Part, tolerance: float) -> None:
         is_small = part.decrement <= tolerance * part.cost
         if is_small and work.each_row:
             is_small = _relative_change(work, part) <= _SCATTER * tolerance
+        is_small |= part.vanishing >= _MULTIPLE_ROOT and part.cost <= noise
         part.negligible = is_small or k == part.width
 
 
@@ -89,6 +94,8 @@ def steer(work: Work, part: Part) -> None:
     if not part.negligible:
         part.stalls = part.stalls + 1 if is_stalled else 0 if part.gain > goal else part.stalls
         part.failures = part.failures + 1 if part.length < _POOR_LENGTH else 0
+        is_whole = part.length == 1 and part.predicted > _NEARLY_ALL * part.cost
+        part.vanishing = part.vanishing + 1 if is_whole else 0
         part.slow_steps += part.length < 1 or part.predicted > _SLOW * part.last_predicted
     if is_stalled and part.slow_steps < SLOW_STEPS:
         # It may be Gauss-Newton's step that is at fault, so Newton's gets its chance.

@@ -33,6 +33,7 @@ class Part(unconstrained.Part):
         in_conflict: it has stopped at a minimum of the infeasibility that is not zero.
         load: the sum of the squared multipliers, each over its penalty.
         failures, stalls: how many steps in a row were cut very short, and gained next to nothing.
+        vanishing: how many in a row expected to remove nearly all the cost.
         solved: the step is the program's solution, and not only as far as that got.
 
     `program.py` has the rest.
@@ -51,6 +52,7 @@ class Part(unconstrained.Part):
     load: float
     failures: int
     stalls: int
+    vanishing: int
     model: int
     solved: bool
 
