@@ -54,6 +54,7 @@ nav:
       - manifolds.md
       - false-measurements.md
       - graph-files.md
+      - cameras.md
       - robotics.md
       - sweeps.md
       - porting.md
@@ -70,3 +71,4 @@ nav:
   - See the figures:
       - op-benchmark.md
       - factor-benchmark.md
+      - cameras-benchmark.md
