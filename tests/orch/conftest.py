@@ -1,9 +1,8 @@
-import contextvars
-
 import pytest
 
 from torch_mlu_cross import tensor_orch as orch
-from torch_mlu_cross.tensor_orch.physical.cluster import LOOPBACK_CLUSTER
+
+from .machines import Cluster, kept
 
 
 @pytest.fixture(autouse=True)
@@ -12,21 +11,46 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="package")
-def dask_client():
-    distributed = pytest.importorskip("distributed")
-    with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **LOOPBACK_CLUSTER) as cluster,
-        distributed.Client(cluster, set_as_default=False) as client,
-    ):
-        yield client
+def dask_cluster(tmp_path_factory):
+    """Two `dask worker` processes in folders of their own. One has two make-believe GPUs."""
+    pytest.importorskip("distributed")
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.start("plain")
+        cluster.start("rich", "--resources", "GPU=2 CPU=3", CUDA_VISIBLE_DEVICES="4,7")
+        cluster.client.wait_for_workers(2)
+        yield cluster
+
+
+@pytest.fixture(scope="package")
+def dask_client(dask_cluster):
+    return dask_cluster.client
+
+
+@pytest.fixture(scope="package")
+def processes():
+    """A runtime without a cache whose two worker processes last, as each takes seconds to start."""
+    with kept(orch.Runtime(None, "processes", workers=2)) as runtime:
+        runtime.name = "processes"
+        yield runtime
 
 
 @pytest.fixture(scope="module", params=["serial", "threads", "processes", "dask"])
 def anywhere(request):
-    """A runtime without a cache on each executor, whose workers last for the module."""
+    """A runtime without a cache on each executor."""
+    if request.param == "processes":
+        yield request.getfixturevalue("processes")
+        return
     executor = request.getfixturevalue("dask_client") if request.param == "dask" else request.param
-    runtime, elsewhere = orch.Runtime(None, executor, workers=2), contextvars.copy_context()
-    runtime.name = request.param
-    # Entered in a context of its own, so that it does not serve the other tests' `node.run()`.
-    yield elsewhere.run(runtime.__enter__)
-    elsewhere.run(runtime.__exit__)
+    with kept(orch.Runtime(None, executor, workers=2)) as runtime:
+        runtime.name = request.param
+        yield runtime
+
+
+@pytest.fixture(params=["processes", "dask"])
+def apart(request):
+    """The same, on the executors whose workers are other processes."""
+    if request.param == "processes":
+        return request.getfixturevalue("processes")
+    runtime = orch.Runtime(None, request.getfixturevalue("dask_client"))
+    runtime.name = "dask"
+    return runtime

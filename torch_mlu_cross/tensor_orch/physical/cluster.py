@@ -2,40 +2,29 @@
 
 import collections
 import contextlib
+import functools
 import os
-import subprocess
-import sys
 import time
-from collections.abc import Iterable
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ... import _extras
 from ..errors import SweepError
-from . import owners, processes, shelf, shipping, visiting
+from . import owners, processes, remote_imports, shipping, visiting
 from .calls import Task
 from .cells import Chunk, Failed
 from .executors import Deliver, Session
-from .parcels import Parcels, Shipment
+from .loopback import LoopbackCluster
+from .parcels import Needs, Parcels, Shipment
 from .plan import Plan
-from .resources import Allotment
+from .resources import Allotment, Grant
+from .supplies import Supplier
 
-_ASK_SECONDS, _PATIENCE_SECONDS, _MOST_SENDS = 1.0, 30.0, 20
-# `dask worker`, whose processes, unlike a `LocalCluster`'s, do not import the user's main module.
-LOOPBACK_WORKER = [
-    *(sys.executable, "-m", "distributed.cli.dask_worker", "--host", "127.0.0.1"),
-    # Even with no dashboard it serves HTTP, and by default on every interface.
-    *("--no-dashboard", "--dashboard-address", "127.0.0.1:0"),
-]
-LOOPBACK_CLUSTER = {
-    "host": "127.0.0.1",
-    "protocol": "tcp://",
-    "dashboard_address": None,
-    # The scheduler serves HTTP too, by default on a port that a second run would find taken.
-    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
-}
+_ASK_SECONDS, _PATIENCE_SECONDS, _TIDY_SECONDS, _MOST_SENDS = 1.0, 30.0, 5.0, 200
 
 
 class Dask:
@@ -43,71 +32,63 @@ class Dask:
 
     def __init__(self, workers: int | None, client: Any = None) -> None:
         self.distributed = _extras.require("distributed", "dask")
-        self.client, self.workers, self._stack = client, workers, contextlib.ExitStack()
+        self.client, self.workers = client, workers
         # On a cluster of the user's, Dask shares out the resources.
         self.allotment: Allotment | None = None
-        self._process: subprocess.Popen[bytes] | None = None
+        self._own: LoopbackCluster | None = None
         if client is None:
             self.workers = workers or torch.get_num_threads()
             self.allotment = Allotment(self.workers)
-            with self._stack:
-                self._start_cluster()
-                self._stack = self._stack.pop_all()
+            self._own = LoopbackCluster(self.distributed, self.workers, self.allotment.threads_each)
+            self.client = self._own.client
 
     def session(self, plan: Plan) -> Session:
         return _DaskSession(self, plan)
 
     def close(self) -> None:
-        self._stack.close()
+        if self._own:
+            self._own.close()
 
     def describe_workers(self) -> list[dict[str, Any]]:
-        if self._process and (code := self._process.poll()) is not None:
-            raise SweepError(f"the Dask workers have exited, with status {code}")
+        if self._own:
+            self._own.replace_lost_workers()
+        # Unlike `scheduler_info`, which repeats its last answer, this fails if nothing answers.
+        try:
+            self.client.nthreads()
+        except (OSError, AttributeError, RuntimeError) as error:
+            raise SweepError(f"the Dask client has no scheduler: {error}") from error
         return list(self.client.scheduler_info(n_workers=-1)["workers"].values())
 
-    def _start_cluster(self) -> None:
-        import dask.config
 
-        cluster = self._stack.enter_context(
-            self.distributed.LocalCluster(n_workers=0, threads_per_worker=1, **LOOPBACK_CLUSTER)
-        )
-        self.client = self._stack.enter_context(
-            self.distributed.Client(cluster, set_as_default=False)
-        )
-        environment = {
-            "DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(dask.config.config),
-            "DASK_LOGGING__DISTRIBUTED": "error",
-            "PYTHONPATH": os.pathsep.join(sys.path),
-        }
-        flags = f"--nworkers {self.workers} --nthreads 1 --death-timeout 60".split()
-        self._process = subprocess.Popen(
-            [*LOOPBACK_WORKER, cluster.scheduler_address, *flags],
-            env=os.environ | environment,
-            stdin=subprocess.DEVNULL,
-            # Ctrl-C is for the caller to act on. The workers leave when its scheduler does.
-            start_new_session=True,
-        )
-        self._stack.callback(self._stop_workers, self._process)
+@dataclass(eq=False)
+class _Errand:
+    """A chunk, through all the times that it is sent. `apart` is as for a `visiting.Visit`."""
 
-    @staticmethod
-    def _stop_workers(process: "subprocess.Popen[bytes]") -> None:
-        if process.poll() is None:
-            processes.kill_tree(process.pid)
-        process.wait()
-        shelf.remove_abandoned()
+    task: Task
+    shipment: Shipment
+    grant: Grant | None
+    deliver: Deliver
+    apart: bool = False
+    needs: Needs = field(default_factory=dict)
+    sends: int = 0
 
 
 class _DaskSession:
     def __init__(self, executor: Dask, plan: Plan) -> None:
         self._executor, self._client, self._name = executor, executor.client, owners.new_name()
         self._dropped: collections.deque[str] = collections.deque()
-        self._parcels = Parcels(plan, self._dropped.append, lambda token, frames: frames)
+        self._parcels = Parcels(
+            plan, self._dropped.append, lambda token, frames: frames, not executor.allotment
+        )
+        # One thread, so that two chunks which lack a parcel do not both send it.
+        self._supplier, self._supplying = Supplier(self._client), ThreadPoolExecutor(1)
+        self._exporter = remote_imports.Exporter(self._name)
         self._futures: set[Any] = set()
         # The functions, by id, in whose cells a worker was lost.
         self._suspects: set[int] = set()
         self._tasks: list[Task] = []
         self._notes: set[str] = set()
-        self._workers, self._closed = executor.describe_workers(), False
+        self._workers = executor.describe_workers()
         self._asked = self._staffed = time.monotonic()
 
     def capacity(self) -> int:
@@ -133,93 +114,99 @@ class _DaskSession:
         task, allotment = chunk.call.task, self._executor.allotment
         shipment = self._parcels.ship(chunk)
         self._drop(ended=False)
-        grant = allotment.take(task) if allotment else None
-
-        def finish(reply: list[Any]) -> None:
-            if allotment and grant:
-                allotment.give_back(grant)
-            deliver(shipping.receive(reply, shipment.definitions))
-
-        self._send(_Errand(task, shipment, grant.devices if grant else (), finish), None)
+        self._send(_Errand(task, shipment, allotment.take(task) if allotment else None, deliver))
 
     def notes(self) -> Iterable[str]:
         return list(self._notes)
 
     def close(self) -> None:
-        self._closed = True
+        self._supplier.stopped = True
+        self._supplying.shutdown(cancel_futures=True)
         self._parcels.close()
-        with contextlib.suppress(OSError, RuntimeError):
+        self._dropped += self._exporter.tokens
+        if self._client.status == "running":
             self._client.cancel(list(self._futures))
             self._drop(ended=True)
 
-    def _send(self, errand: "_Errand", lacking: visiting.Lacking | None) -> None:
-        task, options = errand.task, {}
-        errand.sends += 1
-        errand.apart = bool(id(task) in self._suspects or task._timeout or errand.devices)
+    def _send(self, errand: _Errand, worker: str | None = None) -> None:
+        task, grant, shipment = errand.task, errand.grant, errand.shipment
+        errand.apart = bool(id(task) in self._suspects or task._timeout)
+        terms, sources = self._exporter.terms(() if grant else shipment.definitions)
+        errand.needs, errand.sends = shipment.needs | sources, errand.sends + 1
+        if errand.sends > _MOST_SENDS:
+            raise SweepError(
+                f"it was sent {_MOST_SENDS} times, and no worker had all that it needs"
+            )
         visit = visiting.Visit(
-            errand.shipment.job,
-            (self._name, id(task)),
-            task._name,
-            errand.apart,
-            task._gpus if not self._executor.allotment else 0,
-            errand.devices,
+            job=shipment.job,
+            terms=terms,
+            function=(task._name, id(task)),
+            apart=errand.apart,
+            gpus=task._gpus,
+            grant=grant,
+            home=processes.home() if grant else None,
+            files={parcel.token: parcel.file for parcel in shipment.needs if parcel.file},
+            software=visiting.software(),
         )
-        parcels = []
-        if lacking:
-            options = {"workers": [lacking.worker], "allow_other_workers": True}
-            boxes = [
-                visiting.Box(parcel.token, frames())
-                for parcel, frames in errand.shipment.needs.items()
-                if parcel.token in lacking.tokens
-            ]
-            # If that worker has gone, the next one says what it lacks.
-            with contextlib.suppress(
-                OSError, TimeoutError, self._executor.distributed.TimeoutError
-            ):
-                parcels = self._client.scatter(boxes, [lacking.worker], hash=False, timeout=2)
         future = self._client.submit(
-            visiting.run,
-            visit,
-            *parcels,
+            # As an argument, Dask would search it for futures.
+            functools.partial(visiting.run, visit),
             key=f"{task._name}-{os.urandom(16).hex()}",
-            resources=None if self._executor.allotment else _resources(task) or None,
-            **options,
+            resources=None if grant else _resources(task) or None,
+            **({"workers": [worker], "allow_other_workers": True} if worker else {}),
         )
         self._futures.add(future)
-        future.add_done_callback(lambda future: self._returned(future, errand))
+        future.add_done_callback(lambda _: self._guarded(self._returned, errand, future))
 
-    def _returned(self, future: Any, errand: "_Errand") -> None:
+    def _returned(self, errand: _Errand, future: Any) -> None:
         self._futures.discard(future)
-        job = errand.shipment.job
         try:
-            try:
-                answer = future.result()
-            except self._executor.distributed.KilledWorker:
-                if errand.apart:
-                    raise
-                self._suspects.add(id(errand.task))
-                answer = None
-            except CancelledError:
-                # Its parcels were lost with their worker.
-                if self._closed or errand.sends >= _MOST_SENDS:
-                    raise
-                answer = None
-            finally:
-                future.release()
-            if not isinstance(answer, visiting.Answer):
-                return self._send(errand, answer)
-            self._notes.update(answer.notes)
-            if answer.is_repeat:
-                self._suspects.add(id(errand.task))
-            reply = answer.reply
+            answer = future.result()
+        except self._executor.distributed.KilledWorker:
+            if errand.apart:
+                raise
+            self._suspects.add(id(errand.task))
+            return self._send(errand)
+        finally:
+            future.release()
+        if isinstance(answer, visiting.Lacking):
+            self._supplying.submit(self._guarded, self._supply, errand, answer)
+            return
+        self._notes.update(answer.notes)
+        if answer.is_repeat:
+            self._suspects.add(id(errand.task))
+        if self._exporter.accepts(answer.reply):
+            self._finish(errand, answer.reply)
+        else:
+            self._send(errand)
+
+    def _supply(self, errand: _Errand, lacking: visiting.Lacking) -> None:
+        # If that worker has gone, the next one says what it lacks.
+        with contextlib.suppress(OSError):
+            self._supplier.supply(lacking, errand.needs)
+        if not self._supplier.stopped:
+            self._send(errand, lacking.worker)
+
+    def _guarded(self, step: Callable[[_Errand, Any], None], errand: _Errand, given: Any) -> None:
+        """Take a step on a thread whose errors nobody would hear of."""
+        try:
+            step(errand, given)
         except BaseException as error:
-            reply = job.failing(Failed(f"its worker failed: {error!r}", error), None)
-        errand.finish(reply)
+            cause = str(error) if type(error) is SweepError else f"its worker failed: {error!r}"
+            self._finish(errand, errand.shipment.job.failing(Failed(cause, error), None))
+
+    def _finish(self, errand: _Errand, reply: list[Any]) -> None:
+        if self._executor.allotment and errand.grant:
+            self._executor.allotment.give_back(errand.grant)
+        errand.deliver(shipping.receive(reply, errand.shipment.definitions))
 
     def _drop(self, ended: bool) -> None:
         tokens = [self._dropped.popleft() for _ in range(len(self._dropped))]
         if tokens or ended:
-            self._client.run(visiting.drop, tokens, ended and self._name, on_error="ignore")
+            # A worker whose cell holds the interpreter's lock does not answer. It acts later.
+            with contextlib.suppress(OSError, self._executor.distributed.TimeoutError):
+                options = {"on_error": "ignore", "callback_timeout": _TIDY_SECONDS}
+                self._client.run(visiting.drop, tokens, self._name if ended else None, **options)
 
     def _is_offered(self, task: Task) -> bool:
         wanted = {} if self._executor.allotment else _resources(task)
@@ -235,16 +222,6 @@ class _DaskSession:
         elif now > self._staffed + _PATIENCE_SECONDS:
             cause = _wanting(stranded[0]) if self._workers else "the Dask cluster has no workers"
             self._notes.add(f"the run is waiting: {cause}")
-
-
-class _Errand:
-    """A chunk, through all the times that it is sent."""
-
-    def __init__(
-        self, task: Task, shipment: Shipment, devices: tuple[str, ...], finish: Any
-    ) -> None:
-        self.task, self.shipment, self.devices, self.finish = task, shipment, devices, finish
-        self.sends, self.apart = 0, False
 
 
 def _resources(task: Task) -> dict[str, float]:

@@ -39,12 +39,12 @@ class Snapshot:
 
 
 def _stamps(path: Path) -> list[tuple[int, ...]]:
-    states = map(os.stat, _files(path))
+    states = map(os.stat, files_in(path))
     return [(x.st_ctime_ns, x.st_mtime_ns, x.st_size, x.st_ino) for x in states]
 
 
 def _read(path: Path, *hashers: Any) -> None:
-    for one in _files(path):
+    for one in files_in(path):
         size = str(one.stat().st_size)
         block = f"{one.relative_to(path)}:{len(size)}:{size}".encode(errors="surrogatepass")
         with open(one, "rb") as file:
@@ -54,7 +54,7 @@ def _read(path: Path, *hashers: Any) -> None:
                 block = file.read(1 << 20)
 
 
-def _files(path: Path) -> list[Path]:
+def files_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     # `rglob` would pass over a linked folder, which is how data sets are often put together.

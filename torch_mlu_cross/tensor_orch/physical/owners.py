@@ -16,12 +16,17 @@ def new_name() -> str:
     return f"{_mark(os.getpid())}-{os.urandom(6).hex()}"
 
 
+def is_own(name: str) -> bool:
+    """Whether this process made it."""
+    return name.startswith(f"{_mark(os.getpid())}-")
+
+
 def state(name: str) -> Literal["running", "stopped", "gone", "unknown"]:
     """Of the process whose `new_name()` ends `name`. One on another host is unknown."""
     import psutil
 
     found = _NAME.search(name)
-    if not found or found[1] != _host():
+    if not found or found[1] != host():
         return "unknown"
     try:
         process = psutil.Process(int(found[2]))
@@ -42,11 +47,11 @@ def state(name: str) -> Literal["running", "stopped", "gone", "unknown"]:
 def _mark(pid: int) -> str:
     import psutil
 
-    return f"{_host()}-{pid}-{int(psutil.Process(pid).create_time())}"
+    return f"{host()}-{pid}-{int(psutil.Process(pid).create_time())}"
 
 
 @functools.cache
-def _host() -> str:
+def host() -> str:
     """Equal for processes that see the same process numbers, as those of two containers do not."""
     name = socket.gethostname()
     with contextlib.suppress(OSError):

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ... import _torch_internals
 from ..errors import SweepError
-from . import shipping
+from . import carried, shipping
 from .cells import Chunk
+from .fingerprint import File
 from .plan import Plan
 
 _SMALL = (float, int, bool, type(None), complex)
@@ -21,11 +23,15 @@ _SMALL = (float, int, bool, type(None), complex)
 
 @dataclass(eq=False)
 class Parcel:
-    """`definitions` are the user's classes and functions in it, and `needs` the parcels."""
+    """`definitions` are the user's classes and functions in it, and `needs` the parcels.
+
+    One that stands for a `file` has no frames.
+    """
 
     token: str = field(default_factory=lambda: os.urandom(16).hex())
     definitions: list[Any] = field(default_factory=list)
     needs: "Needs" = field(default_factory=dict)
+    file: carried.Original | None = None
 
 
 # Each parcel comes after those that it needs, and has a function that gives its frames.
@@ -46,6 +52,7 @@ class Parcels:
     An array or tensor is a parcel wherever it is. Any other value is one only if it is a whole
     argument, or the function with all that it reaches, since the parts of a value may refer to each
     other. `kept` gets such a parcel's token and frames, and returns the frames to hold on to.
+    `with_files` makes a parcel of each `File` too, for workers that may not have the caller's disk.
     """
 
     def __init__(
@@ -53,8 +60,11 @@ class Parcels:
         plan: Plan,
         dropped: Callable[[str], None],
         kept: Callable[[str, list[Any]], list[Any]],
+        with_files: bool = False,
     ) -> None:
-        self._plan, self._dropped, self._kept = plan, dropped, kept
+        self._plan, self._dropped, self._kept, self._with_files = plan, dropped, kept, with_files
+        self._files: dict[tuple[File, bool], Parcel] = {}
+        self._dependencies: list[File] = []
         self._arrays: dict[Any, tuple[Parcel, weakref.finalize[Any, Any]]] = {}
         self._objects: dict[int, tuple[Any, Parcel, list[Any]]] = {}
         self._heads: dict[int, Chunk] = {}
@@ -62,6 +72,8 @@ class Parcels:
     def ship(self, chunk: Chunk) -> Shipment:
         self._forget_unused()
         head = self._heads.setdefault(id(chunk.call), chunk._replace(rows=[], live=[]))
+        declared = _torch_internals.pytree.tree_leaves(chunk.call.task._depends)
+        self._dependencies = [x for x in declared if type(x) is File]
         try:
             with shipping.by_value(self._plan.user_modules):
                 with contextlib.suppress(shipping.TooLargeError):
@@ -79,6 +91,8 @@ class Parcels:
     def close(self) -> None:
         for _, finalizer in list(self._arrays.values()):
             finalizer()
+        while self._files:
+            self._dropped(self._files.popitem()[1].token)
         while self._objects:
             self._dropped(self._objects.popitem()[1][1].token)
 
@@ -111,7 +125,9 @@ class Parcels:
             self._objects[id(value)] = value, parcel, self._kept(parcel.token, frames)
 
     def _arrays_into(self, needs: Needs) -> Callable[[Any], str]:
-        def token_of(array: np.ndarray | Tensor) -> str:
+        def token_of(array: np.ndarray | Tensor | File) -> str:
+            if isinstance(array, File):
+                return self._file_into(needs, array) if self._with_files else ""
             key, memory = _place(array)
             if key not in self._arrays:
                 self._arrays[key] = Parcel(), weakref.finalize(memory, self._drop_array, key)
@@ -120,6 +136,12 @@ class Parcels:
             return parcel.token
 
         return token_of
+
+    def _file_into(self, needs: Needs, file: File) -> str:
+        if (key := (file, file in self._dependencies)) not in self._files:
+            self._files[key] = Parcel(file=carried.Original.of(*key))
+        needs[self._files[key]] = list
+        return self._files[key].token
 
     def _drop_array(self, key: Any) -> None:
         self._dropped(self._arrays.pop(key)[0].token)

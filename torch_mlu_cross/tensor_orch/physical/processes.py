@@ -16,7 +16,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +31,11 @@ from .cells import Failed
 _PLACE = struct.Struct("qd")
 _IDLE, _LOADING = -2, -1
 _POLL_SECONDS, _PIECE_BYTES = 0.1, 1 << 20
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # Starting a process polls all the others, which is not safe from two threads at once.
 _starting = threading.Lock()
+# A working directory, and `sys.path`.
+Home = tuple[str, list[str]]
 
 
 class Pool:
@@ -45,13 +47,19 @@ class Pool:
         self._busy: set[_Worker] = set()
         self._closed = False
 
-    def run(self, job: shipping.Job, paths: dict[str, str], devices: tuple[str, ...]) -> Any:
+    def run(
+        self,
+        job: shipping.Job,
+        paths: dict[str, str],
+        devices: tuple[str, ...],
+        runner: Callable[..., Any] = shipping.run_job,
+    ) -> Any:
         """The job's reply, once it has one. `paths` has the file of each of its parcels."""
         while True:
             worker = self._take(devices)
             reply, used, worker.used = None, worker.used, True
             try:
-                reply = worker.run(job, paths)
+                reply = worker.run(job, paths, runner)
             finally:
                 self._give_back(worker, reply is not None)
             # One that was killed while idle has failed no cell.
@@ -101,7 +109,7 @@ class _Worker:
 
         self.devices, self.used, self.cell, self.stacks = devices, False, _IDLE, ""
         self._timed_out, context = False, get_context("loky")
-        variables = dict.fromkeys(_THREAD_VARIABLES, str(threads))
+        variables = dict.fromkeys(THREAD_VARIABLES, str(threads))
         if devices:
             variables[resources.device_variable()] = ",".join(devices)
         descriptor, self._log = tempfile.mkstemp(prefix="tensor-orch-worker-")
@@ -115,11 +123,11 @@ class _Worker:
             self._process.start()
         self.pid: int = self._process.pid
 
-    def run(self, job: shipping.Job, paths: dict[str, str]) -> Any:
+    def run(self, job: shipping.Job, paths: dict[str, str], runner: Callable[..., Any]) -> Any:
         """The reply, or None if it died or ran out of time."""
         self._place[:] = _PLACE.pack(_IDLE, math.inf)
         with contextlib.suppress(EOFError, OSError):
-            _send(self._pipe, (job, paths, _folder(), sys.path))
+            _send(self._pipe, (job, paths, runner, home()))
             # The pipe may outlast it, in the processes that a cell forked.
             while not self._pipe.poll(_POLL_SECONDS):
                 if not self._is_alive():
@@ -176,6 +184,20 @@ def kill_tree(pid: int) -> None:
                 process.kill()
 
 
+def home() -> Home:
+    try:
+        return os.getcwd(), list(sys.path)
+    except FileNotFoundError:
+        return "", list(sys.path)
+
+
+def go_to(callers: Home) -> None:
+    """In a worker: find files and modules where the caller would."""
+    folder, sys.path[:] = callers
+    with contextlib.suppress(OSError):
+        os.chdir(folder)
+
+
 def allow_children() -> None:
     """Let the cells in this worker start processes, as a `DataLoader` does."""
     multiprocessing.current_process().daemon = False
@@ -210,11 +232,10 @@ def _serve(pipe: Any, log: str, parent: int, folders: Sequence[str]) -> None:
             try:
                 while not pipe.poll(1):
                     shipping.forget_dropped()
-                job, paths, folder, sys.path[:] = _receive(pipe)
+                job, paths, runner, callers = _receive(pipe)
                 mark(_LOADING, False)
-                with contextlib.suppress(OSError):
-                    os.chdir(folder)
-                reply = shipping.run_job(job, paths, mark)
+                go_to(callers)
+                reply = runner(job, paths, mark=mark)
                 # It is killed when the run ends, with whatever it had yet to print.
                 for stream in filter(None, (sys.stdout, sys.stderr)):
                     with contextlib.suppress(ValueError, OSError):
@@ -243,13 +264,6 @@ def _receive(pipe: Any) -> Any:
         for start in range(0, len(buffer), _PIECE_BYTES):
             pipe.recv_bytes_into(buffer, start)
     return pickle.loads(data, buffers=buffers)
-
-
-def _folder() -> str:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return ""
 
 
 def _signal(number: int) -> str:

@@ -60,11 +60,13 @@ class Allotment:
 
     def fits(self, task: Task) -> bool:
         """Whether it can start now. One that asks for more threads than there are runs alone."""
+        wanted = min(task._threads or self.threads_each, self._threads)
+        return wanted <= self._free_threads and self.has_devices_for(task)
+
+    def has_devices_for(self, task: Task) -> bool:
         with self._lock:
             grant = self._choose(task)
-            return min(grant.threads, self._threads) <= self._free_threads and all(
-                self._loads[name] + grant.share <= 1 for name in grant.devices
-            )
+            return all(self._loads[name] + grant.share <= 1 for name in grant.devices)
 
     def take(self, task: Task) -> Grant:
         """Its threads, and the least loaded devices."""

@@ -23,7 +23,7 @@ _mappings: weakref.WeakValueDictionary[range, np.ndarray] = weakref.WeakValueDic
 
 
 class Shelf:
-    """This process's files, by token. They go when it does, even if it is killed.
+    """This process's files, by token. They go when it does, or if it is killed, with the next run.
 
     A file is a count of frames, their lengths, and the frames.
     """
@@ -31,22 +31,37 @@ class Shelf:
     def __init__(self) -> None:
         self._name, self._lock = _PREFIX + owners.new_name(), threading.Lock()
         self._paths: dict[str, str] = {}
+        self._parts: dict[str, str] = {}
         self.folders = [os.path.join(root, self._name) for root in _roots()]
         # Unlike `atexit`, this also acts in a worker process, and not in a fork.
         self.close = multiprocessing.util.Finalize(self, remove, (self.folders,), exitpriority=0)
 
-    def put(self, token: str, frames: Sequence[Any]) -> str:
-        """Write a file, unless the host has it, and return its path."""
+    def put(self, token: str, frames: Sequence[Any], shared: bool = True) -> str:
+        """Write a file and return its path. `shared` is whether other processes may `find` it."""
+        views = laid_out(frames)
         with self._lock:
-            if found := self.find(token):
-                return found
-            if not self._paths:
-                remove_abandoned()
-            # A container's /dev/shm is often 64 MB. Pages of a file on disk are shared as well.
-            for folder in self.folders[:-1]:
-                with contextlib.suppress(OSError):
-                    return self._write(folder, token, frames)
-            return self._write(self.folders[-1], token, frames)
+            if token not in self._paths:
+                self._begin(token, sum(map(len, views)))
+                with open(self._parts[token], "r+b") as file:
+                    file.writelines(views)
+                self._end(token, "" if shared else ".own")
+            return self._paths[token]
+
+    def put_piece(self, token: str, size: int, offset: int, piece: bytes) -> None:
+        """Write a file of `size` bytes, `laid_out` already, from its first piece to its last."""
+        with self._lock:
+            if not offset:
+                self._begin(token, size)
+            with open(self._parts[token], "r+b") as file:
+                file.seek(offset)
+                file.write(piece)
+            if offset + len(piece) == size:
+                self._end(token, "")
+
+    def annex(self, token: str) -> str:
+        """The path for a folder on disk, which is dropped with the token."""
+        os.makedirs(self.folders[-1], 0o700, exist_ok=True)
+        return os.path.join(self.folders[-1], f"{token}.annex")
 
     def find(self, token: str) -> str | None:
         """The path of a file that this process has, or that it can link from another of the host."""
@@ -62,23 +77,37 @@ class Shelf:
         return None
 
     def drop(self, token: str) -> None:
-        with contextlib.suppress(KeyError, OSError):
-            os.unlink(self._paths.pop(token))
+        for paths in (self._paths, self._parts):
+            with contextlib.suppress(KeyError, OSError):
+                os.unlink(paths.pop(token))
+        remove([os.path.join(self.folders[-1], f"{token}.annex")])
 
-    def _write(self, folder: str, token: str, frames: Sequence[Any]) -> str:
+    def _begin(self, token: str, size: int) -> None:
+        if not self._paths:
+            remove_abandoned()
+        # A container's /dev/shm is often 64 MB, and a `DataLoader` needs some of that. Pages of a
+        # file on disk are shared as well.
+        roomy = (x for x in self.folders if _has_room(os.path.dirname(x), 2 * size))
+        folder = next(roomy, self.folders[-1])
         os.makedirs(folder, 0o700, exist_ok=True)
-        path, sizes = os.path.join(folder, token), [memoryview(frame).nbytes for frame in frames]
-        try:
-            with open(path + ".part", "wb") as file:
-                for frame in (np.array([len(sizes), *sizes], np.int64).tobytes(), *frames):
-                    file.write(bytes(-file.tell() % _ALIGNMENT))
-                    file.write(frame)
-        except BaseException:
-            Path(path + ".part").unlink(missing_ok=True)
-            raise
-        os.rename(path + ".part", path)
+        self._parts[token] = os.path.join(folder, f"{token}.part")
+        Path(self._parts[token]).write_bytes(b"")
+
+    def _end(self, token: str, ending: str) -> None:
+        part = self._parts.pop(token)
+        os.rename(part, path := part.removesuffix(".part") + ending)
         self._paths[token] = path
-        return path
+
+
+def laid_out(frames: Sequence[Any]) -> list[memoryview]:
+    """The bytes of their file, in order."""
+    views = [memoryview(frame).cast("B") for frame in frames]
+    header = memoryview(np.array([len(views), *map(len, views)], np.int64).tobytes())
+    laid, end = [], 0
+    for view in (header, *views):
+        laid += [memoryview(bytes(-end % _ALIGNMENT)), view]
+        end += -end % _ALIGNMENT + len(view)
+    return laid
 
 
 def mapped(path: str) -> list[np.ndarray]:
@@ -112,6 +141,10 @@ def remove_abandoned() -> None:
 
 def _roots() -> list[str]:
     return [_MEMORY] * os.path.isdir(_MEMORY) + [tempfile.gettempdir()]
+
+
+def _has_room(root: str, size: int) -> bool:
+    return os.access(root, os.W_OK) and shutil.disk_usage(root).free >= size
 
 
 def _folders_in(root: str) -> Iterator[Path]:

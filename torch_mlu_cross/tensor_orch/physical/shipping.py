@@ -21,6 +21,7 @@ import torch
 from . import codec, origins, shelf
 from .attempts import Timed, attempt
 from .cells import Done, Failed
+from .fingerprint import File
 from .watching import SCALARS
 
 # From this size a value is a parcel, and from the next a tensor in a parcel is mapped, not copied.
@@ -79,7 +80,7 @@ class _Limited(io.BytesIO):
 class _Pickler(cloudpickle.Pickler):
     """`places` has, by id, the position of each class and function in a list that the reader has.
 
-    `frames` takes buffers out of the pickle, and `token_of` makes parcels of large arrays.
+    `frames` takes buffers out of the pickle, and `token_of` makes parcels of large arrays and files.
     """
 
     def __init__(
@@ -103,6 +104,13 @@ class _Pickler(cloudpickle.Pickler):
         large = type(value) is np.ndarray and value.nbytes >= LARGE_BYTES
         if large and self.token_of and not value.dtype.hasobject:
             return _parcel, (self.token_of(value),)
+        if type(value) is File:
+            token = self.token_of and self.token_of(value)
+            return (
+                (_parcel, (token,))
+                if token
+                else (File, (vars(value).get("_original", value._path),))
+            )
         if isinstance(value, type | FunctionType):
             if id(value) in self.places:
                 return _original, (self.places[id(value)],)
@@ -197,6 +205,13 @@ def array_frames(array: Any) -> list[Any]:
     elif not (array.flags.c_contiguous or array.flags.f_contiguous):
         array = array.copy()
     return pack(array, None, in_frames=True)[0]
+
+
+def file_frames(path: str, original: str) -> list[Any]:
+    """Those of the parcel for a `File` that is at `path` here, and goes back as the `original`."""
+    file = File(path)
+    vars(file)["_original"] = original
+    return [pickle.dumps(file) + pickle.dumps([])]
 
 
 def run_job(
