@@ -46,6 +46,7 @@ nav:
   - Learn:
       - first-cross.md
       - first-graph.md
+      - first-sweep.md
   - Do a job:
       - op.md
       - mlu.md
@@ -57,6 +58,9 @@ nav:
       - cameras.md
       - robotics.md
       - sweeps.md
+      - sweep-config.md
+      - sweep-machines.md
+      - sweep-porting.md
       - porting.md
   - Look it up:
       - reference/op.md

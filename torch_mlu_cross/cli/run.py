@@ -2,7 +2,9 @@
 
 import argparse
 import sys
+import warnings
 from pathlib import Path
+from typing import Any
 
 from ..tensor_orch import CellError, Result, Runtime, SweepError
 from ..tensor_orch.logical import axes, display
@@ -50,7 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
     executor = arguments.executor or ("processes" if arguments.workers else "serial")
     options = {"workers": arguments.workers, "keep_going": arguments.keep_going}
     try:
-        with Runtime(arguments.cache, executor, **options) as runtime:
+        with warnings.catch_warnings(), Runtime(arguments.cache, executor, **options) as runtime:
+            warnings.showwarning = _show_warning
             nodes = targets.nodes(arguments.target, arguments.config, arguments.overrides)
             if arguments.where is not None:
                 nodes = {name: node.where(arguments.where) for name, node in nodes.items()}
@@ -98,6 +101,22 @@ def _summary(result: Result, finished_only: bool) -> int:
     failed = f", {len(failures):,} failed" if failures else ""
     print(f"{result.hits:,} from the cache, {result.computed:,} computed{failed}")
     return 1 if failures else 0
+
+
+def _show_warning(
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    *rest: Any,
+    **more: Any,
+) -> None:
+    """Ours point at whatever started the command, which says nothing."""
+    from tqdm import tqdm
+
+    ours = Path(filename).stem == "_torch_mlu_cross_command" or filename.startswith("<frozen")
+    place = "" if ours else f" ({filename}:{lineno})"
+    tqdm.write(f"warning: {message}{place}", file=sys.stderr)
 
 
 def _require_writable(path: Path) -> None:
