@@ -40,9 +40,9 @@ def relaxed(linkage: Linkage, layout: Layout, cost: np.ndarray) -> Layout:
         last = frames
         for done in range(_ROUNDS):
             # Nesterov's momentum.
-            matrices, positions = system.solve(frames + done / (done + 3) * (frames - last))
+            matrices = system.solve(frames + done / (done + 3) * (frames - last))
             last, frames = frames, _orthonormal(matrices)
-    return aligned(linkage, _flattened(linkage, frames, positions))
+    return aligned(linkage, _flattened(linkage, frames, system.positions()))
 
 
 class _System:
@@ -65,7 +65,7 @@ class _System:
         order = tree.ranks(linkage.columns, len(whole))[whole]
         self._analysis = Analysis(pattern, ordering.adjacency(pattern), order[order >= 0])
         starts = pattern.column_starts
-        self._matrices, self._positions = starts[:poses, None] + np.arange(dim), starts[1:-1] - 1
+        self._positions = starts[1:-1] - 1
 
         # The world's matrix is the identity on top of zeros. Positions count from one of the graph's.
         self._centre = layout.positions[:, :1]
@@ -78,17 +78,27 @@ class _System:
         )
 
     def factorize(self, pull: np.ndarray) -> None:
-        self._pull, absolute = pull[:, None, None], np.zeros(self._right[0].shape)
-        absolute[:, self._matrices] = self._pull
+        self._pull, absolute = pull[:, None], np.zeros(self._right[0].shape)
+        self._matrices_in(absolute)[:] = self._pull
         damping = Damping(np.full((1, 1), _DAMPING), absolute)
         self._triangle = cholesky.factorize(self._analysis, self._values, damping)
 
-    def solve(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The matrices and positions that fit best with a pull towards `frames`."""
+    def solve(self, frames: np.ndarray) -> np.ndarray:
+        """The matrices that fit best with a pull towards `frames`."""
         right = self._right.copy()
-        right[..., self._matrices] += self._pull * frames.transpose(2, 0, 1, 3)
-        solved = self._triangle.solve(right).transpose(1, 2, 0)
-        return solved[:, self._matrices].swapaxes(2, 3), solved[:, self._positions]
+        for own, column in zip(self._matrices_in(right), frames.transpose(3, 2, 0, 1), strict=True):
+            own += self._pull * column
+        self._solved = self._triangle.solve(right)
+        return self._matrices_in(self._solved).transpose(2, 3, 1, 0)
+
+    def positions(self) -> np.ndarray:
+        """Those that go with the last matrices."""
+        return self._solved[..., self._positions].transpose(1, 2, 0)
+
+    def _matrices_in(self, unknowns: np.ndarray) -> np.ndarray:
+        """A (dim, ..., poses) view."""
+        own = unknowns[..., : self._poses * (self._dim + 1)]
+        return np.moveaxis(own.reshape(*own.shape[:-1], self._poses, -1), -1, 0)[:-1]
 
 
 def _pose_blocks(links: Links) -> np.ndarray:
@@ -116,11 +126,12 @@ def _orthonormal(matrices: np.ndarray) -> np.ndarray:
     """The nearest matrices with orthonormal columns: `X (X'X)^(-1/2)`."""
     if matrices.shape[-1] == 2:
         # For M = X'X and s^2 = det M, that root is adj(M + s I) / (s sqrt(trace M + 2 s)).
-        x, y = np.ascontiguousarray(matrices.transpose(3, 2, 0, 1))
-        xx, xy, yy = (x * x).sum(0), (x * y).sum(0), (y * y).sum(0)
+        x, y = columns = np.ascontiguousarray(matrices.transpose(3, 2, 0, 1))
+        xx, xy, yy = (np.einsum("rgn,rgn->gn", *pair) for pair in ((x, x), (x, y), (y, y)))
         s = np.sqrt(np.maximum(xx * yy - xy * xy, 1e-14 * (xx + yy) ** 2 + 1e-200))
-        columns = np.stack([(yy + s) * x - xy * y, (xx + s) * y - xy * x])
-        return np.nan_to_num(columns / (s * np.sqrt(xx + yy + 2 * s))).transpose(2, 3, 1, 0)
+        root = np.array([[yy + s, -xy], [-xy, xx + s]]) / (s * np.sqrt(xx + yy + 2 * s))
+        found = np.einsum("ijgn,jrgn->irgn", root, columns)
+        return (found if np.isfinite(root).all() else np.nan_to_num(found)).transpose(2, 3, 1, 0)
     squares, axes = np.linalg.eigh(np.nan_to_num(matrices.swapaxes(2, 3) @ matrices))
     lengths = np.sqrt(np.maximum(squares, 1e-14 * squares[..., -1:] + 1e-300))
     return matrices @ (axes / lengths[..., None, :]) @ axes.swapaxes(2, 3)
