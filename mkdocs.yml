@@ -57,6 +57,8 @@ nav:
       - graph-files.md
       - cameras.md
       - robotics.md
+      - constraints.md
+      - control.md
       - sweeps.md
       - sweep-config.md
       - sweep-machines.md
@@ -76,3 +78,4 @@ nav:
       - op-benchmark.md
       - factor-benchmark.md
       - cameras-benchmark.md
+      - control-benchmark.md

@@ -1,4 +1,4 @@
-"""A quadrotor tracks a climbing circle by model-predictive control, its dynamics a hard constraint."""
+"""A quadrotor tracks a climbing circle by model-predictive control, within its motors' limits."""
 
 import statistics
 import time
@@ -12,6 +12,8 @@ from torch_mlu_cross.factor import Pose
 torch.set_default_dtype(torch.float64)
 arguments = pictures.parse(__doc__, "quadrotor", 120, "control steps")
 DT, HORIZON, GRAVITY = 0.05, 20, 9.81
+# The thrust in N, and then the three torques in N m.
+LOWER, UPPER = torch.tensor([8.0, -0.05, -0.05, -0.05]), torch.tensor([12.0, 0.05, 0.05, 0.05])
 INERTIA, UP = torch.tensor([0.01, 0.012, 0.02]), torch.tensor([0.0, 0.0, 1.0])
 
 
@@ -40,39 +42,47 @@ x = graph.add_vectors(state.expand(HORIZON + 1, -1).clone(), name="state")
 u = graph.add_vectors(hover.expand(HORIZON, -1), name="control")
 now = graph.constrain(factor.prior(x[0], state))
 graph.constrain(factor.dynamics(fly, x[:-1], u, x[1:]))
+graph.constrain(u, lower=LOWER, upper=UPPER)
 weights = torch.tensor([20, 1, 1, 0.1]).repeat_interleave(3).diag()
 tracking = graph.add(factor.quadratic_cost(x, weights, reference(0)))
 graph.add(factor.quadratic_cost(u, torch.tensor([0.1, 20, 20, 20]).diag(), hover))
 
-plan, flown, seconds, violations, iterations = graph.optimize(), [], [], [], []
+plan, flown, inputs, seconds, violations = graph.optimize(), [], [], [], []
 for step in range(arguments.size):
     flown.append(state[:3])
-    started = time.perf_counter()
+    path, started = reference(step), time.perf_counter()
     now.update(value=state)
-    tracking.update(value=reference(step))
+    tracking.update(value=path)
     shifted = plan.replace(x[:-1], plan[x[1:]]).replace(u[:-1], plan[u[1:]])
-    plan = graph.optimize(shifted, tolerance=1e-6)
+    plan = graph.optimize(shifted)
     seconds.append(time.perf_counter() - started)
     if not plan.converged:
         raise SystemExit(f"step {step}: {plan.message}")
     violations.append(plan.violation)
-    iterations.append(plan.iterations)
-    state = fly(state, plan[u[0]])
+    inputs.append(plan[u[0]])
+    state = fly(state, inputs[-1])
 
-flown, wanted = (
-    torch.stack(flown),
-    torch.stack([reference(k)[0, :3] for k in range(arguments.size)]),
-)
-misses = (flown - wanted).norm(dim=1)
+flown, inputs = torch.stack(flown), torch.stack(inputs)
+wanted = torch.stack([reference(step)[0, :3] for step in range(arguments.size)])
+room = torch.minimum(inputs - LOWER, UPPER - inputs)
 print(
-    f"median {statistics.median(seconds) * 1e3:.0f} ms and {statistics.median(iterations):.0f} "
-    f"iterations a step; largest violation {max(violations):.1e}; final miss {misses[-1]:.3f} m"
+    f"median {statistics.median(seconds) * 1e3:.1f} ms a step; largest violation "
+    f"{max(violations):.1e}; final miss {(flown - wanted)[-1].norm():.3f} m\n"
+    f"the thrust is at a limit in {(room[:, 0] < 1e-9).sum()} steps and a torque in "
+    f"{(room[:, 1:] < 1e-9).any(1).sum()}; {(room < 0).sum()} inputs are past one"
 )
-left, right = pictures.panels(2)
-left.plot(*wanted[:, :2].T, color="0.75", linewidth=4, label="reference")
-left.plot(*flown[:, :2].T, color="tab:blue", label="flown")
-left.set(aspect="equal", xlabel="x, m", ylabel="y, m")
-left.legend(loc="center")
-right.plot(DT * torch.arange(len(misses)), misses)
-right.set(xlabel="time, s", ylabel="distance from the reference, m", ylim=(0, None))
-pictures.save(right, arguments.output)
+
+above, thrust, torques = pictures.panels(3)
+above.plot(*wanted[:, :2].T, color="0.75", linewidth=4, label="reference")
+above.plot(*flown[:, :2].T, color="tab:blue", label="flown")
+above.set(aspect="equal", xlabel="x, m", ylabel="y, m")
+above.legend(loc="center")
+times = DT * torch.arange(len(inputs))
+thrust.step(times, inputs[:, 0], where="post")
+torques.step(times, inputs[:, 1:], where="post", label=["roll", "pitch", "yaw"])
+for axes, entry, name in ((thrust, 0, "thrust, N"), (torques, 1, "torque, N m")):
+    limits = [LOWER[entry], UPPER[entry]]
+    axes.hlines(limits, 0, times[-1], "0.4", "dashed", linewidth=1, label="limits")
+    axes.set(xlabel="time, s", ylabel=name)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.07))
+pictures.save(above, arguments.output)

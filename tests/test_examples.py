@@ -49,10 +49,16 @@ def test_arm(tmp_path):
 
 
 def test_quadrotor(tmp_path):
-    violation, miss = numbers(
-        r"violation (\S+); final miss (\S+)", run_example("quadrotor", 40, tmp_path)
-    )
-    assert violation < 1e-9 and miss < 0.1
+    printed = run_example("quadrotor", 70, tmp_path)
+    violation, miss = numbers(r"violation (\S+); final miss (\S+)", printed)
+    thrust, torque, past = numbers(r"in (\d+) steps and a torque in (\d+); (\d+)", printed)
+    assert violation < 1e-9 and miss < 0.1 and min(thrust, torque) > 3 and past == 0
+
+
+def test_learn_controller(tmp_path):
+    printed = run_example("learn_controller", 25, tmp_path)
+    before, after, error = numbers(r"error (\S+) -> (\S+);.* within (\S+)%", printed)
+    assert after < before / 10 and error < 5
 
 
 def test_learn_weights(tmp_path):

@@ -1,7 +1,6 @@
 """Binds a problem's batches and manifolds to compiled code, as the launches that `native` runs."""
 
 import array
-import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -46,11 +45,6 @@ class _Template(NamedTuple):
 
 
 def of_batch(number: int, batch: FactorBatch, form: Format, structure: Structure) -> Bound:
-    place = number, form, weakref.ref(structure)
-    return batch.derived("launches", place, lambda: _of_batch(number, batch, form, structure))
-
-
-def _of_batch(number: int, batch: FactorBatch, form: Format, structure: Structure) -> Bound:
     """Batches that differ only in the values of their data share all but its addresses."""
     given = (*batch.data, batch.whitener, batch.weights, batch.muted)
     inputs = [x.contiguous() for x in given if x is not None]

@@ -39,6 +39,8 @@ class Struct(Generic[_T]):
             if hint not in (int, bool, float):
                 kind = types.CPointer(hint.__metadata__[0])
                 record.fields[name] = record.fields[name]._replace(type=kind)
+        # Numba warns at length of a record that starts as another does. This alias ends each its own way.
+        record.fields[f"end of {declaration.__module__}"] = record.fields[[*hints][-1]]
 
         @intrinsic
         def at(context: Any, address: Any, index: Any) -> tuple[Any, Any]:
