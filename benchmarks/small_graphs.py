@@ -139,6 +139,8 @@ def cases(file: str | None) -> dict[str, dict[str, Callable]]:
             "custom": partial(walk.solve, again=True, custom=True),
             "GTSAM": partial(walk.in_gtsam, again=True),
         }
+    # There GTSAM's Gauss-Newton gives up at a step that raises the cost.
+    del found["2500 poses, solved again"]["GTSAM"]
     walk = Walk(10)
     found["10 poses, solved again with new measurements"] = {
         "ours": walk.solve_changed,

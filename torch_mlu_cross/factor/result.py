@@ -59,11 +59,17 @@ class Result(Values):
         super().__init__(Snapshot(rosters, solution.state, problem.form.batched))
         self._solution, self._outcome, self._added = solution, solution.outcome, added
         self.iterations = len(solution.outcome.history) - 1
-        self.notes, self.seconds = solution.notes, dict(problem.stopwatch.seconds)
+        self.seconds = dict(problem.stopwatch.seconds)
         self.rejected = [
             Rejected(added[number], index, _ids(added[number], index), graph)
             for number, index, graph in solution.rejected
         ]
+
+    @functools.cached_property
+    def notes(self) -> list[str]:
+        from .solver import fit
+
+        return self._solution.notes + fit.notes(self._solution.problem, self._outcome.evaluation)
 
     @functools.cached_property
     def cost(self) -> Any:

@@ -189,7 +189,6 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
     if isinstance(outcome.solver, linear.QR) and options.elimination is None:
         notes.append("went on by QR, as the normal equations were too badly conditioned")
     notes += diagnosis.scene_notes(problem, outcome.evaluation)
-    notes += fit.notes(problem, outcome.evaluation)
     if problem.is_opaque and outcome.evaluation.jacobian is None:
         # For a covariance. By the time one is asked for, a user's closure may have moved on.
         outcome = outcome._replace(evaluation=problem.evaluate(outcome.state, jacobian=True))

@@ -17,12 +17,13 @@ _T = TypeVar("_T")
 # In bytes. Beyond this, reading again is little beside the solve, and a copy would be felt.
 _LARGEST = 2**20
 _PAGE = 4096
+_PLAIN = Tensor, torch.nn.Parameter
 _FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 def is_worth_keeping(tensor: Tensor) -> bool:
     return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
+        type(tensor) in _PLAIN
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and tensor.nbytes <= _LARGEST

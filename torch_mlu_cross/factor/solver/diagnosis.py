@@ -36,8 +36,8 @@ def require_enough_rows(problem: Problem, state: State) -> None:
     if len(lonely):
         names = columns.labels(lonely)
         raise UnderconstrainedError(f"no factor constrains {listed(names)}", tuple(names))
-    rows, unknowns = structure.batch_starts[-1][1], np.count_nonzero(~problem.still[0])
-    if rows < unknowns:
+    rows = structure.batch_starts[-1][1]
+    if rows < problem.held.shape[1] and rows < (unknowns := np.count_nonzero(~problem.still[0])):
         here = problem.evaluate(state, jacobian=True)
         loose = _undetermined(problem, here, np.ones((1, 1), bool))[0]
         names = columns.labels(np.flatnonzero(columns.any_of(loose)))
