@@ -44,12 +44,20 @@ def several():
 def alike():
     return {"first": fit(seed=0)["loss"], "second": fit(seed=1)["loss"]}
 
+def own_file():
+    with orch.Config({"fit": {"lr": 1, "seed": 1, "note": "${.lr}.pt"}}):
+        return fit()
+
+def any_keyword(**settings):
+    return fit(**settings)
+
 def undecorated(lr=1):
     return 2 * lr
 
 def broken():
     return {}["key"]
 """
+PAIRED = "fit: {lr: {dim: [1, 2, 3]}, seed: {dim: [10, 20, 30], along: lr}}"
 AT_IMPORT = """
 from trial import *
 sweep = fit(prepare(), orch.Dim("rate", [1, 2]), net=Net(width=1))
@@ -113,6 +121,10 @@ def test_it_prints_a_table_and_a_second_run_hits(capsys):
         ("trial:fit lr=1,2,3 --where lr!=2 --maximize loss", None, [18, 6]),
         ("trial:fit lr=1,2,3 fit._where_=lr>2", None, [18]),
         ("trial:doubled lr=1,2", None, [12, 24]),
+        ("trial:any_keyword lr=1,2", None, [6, 12]),
+        ("trial:own_file seed=0 data=2", None, [12]),
+        ("trial:fit lr=3,1", PAIRED, [48, 16]),
+        ("trial:fit lr=2", PAIRED, [32]),
         ("at_import:sweep scale=10", None, [10, 20]),
         ("at_import:sweep lr=5,6 net.depth=2", None, [10, 12]),
     ],
@@ -125,6 +137,10 @@ def test_an_override_keeps_a_dimension_that_is_reduced():
     assert column("value", "trial:stages", "scale=1,2") == [4, 7]
     assert column("value", "trial:stages", "seed=4") == [7]
     assert column("value", "trial:stages", "seed=0,1,8") == [6]
+
+
+def test_overrides_reach_the_references_of_the_programs_own_configuration():
+    assert column("note", "trial:own_file", "lr=2,3") == ["2.pt", "3.pt"]
 
 
 def test_text_stays_text_in_the_csv():
@@ -166,6 +182,7 @@ def test_a_failed_cell_is_a_row_under_keep_going(capsys):
         ("trial:fit prepare.scale=1", "sets nothing"),
         ("trial:stages data=1", "the result of another function"),
         ("trial:fit net.widht=1", "did you mean 'width'"),
+        ("trial:stages --where seed<1", "FUNCTION._where_"),
         ("trial:fit lr", "key=value"),
         ("trial:fit --config absent.yaml", "absent.yaml: No such file"),
         ("trial:fit -o trial.py", "saved as CSV"),

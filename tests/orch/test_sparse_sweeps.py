@@ -247,6 +247,8 @@ A = Dim("a", [1, 2])
         (lambda: echo(A).where("open('made', 'w')"), "neither arithmetic nor"),
         (lambda: echo(A).where("a = 1"), "cannot be read"),
         (lambda: echo(A).where(lambda a: 1 / (a - 2)), "failed at a=2"),
+        (lambda: combine(A, f"runs/{A}.pt"), "argument 'b' is text made from the dimension"),
+        (lambda: echo({"a": A, "path": f"runs/{A}.pt"}), "made from a dimension"),
         (lambda: Dim("b", [{"k": A}]), "holds Dim"),
         (lambda: Dim.random("b", low=0, high=1, log=True, along=A), "positive low"),
         (lambda: orch.define(skip_failed=True), "for a reduction"),

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ..tensor_orch import CellError, Result, Runtime, SweepError
+from ..tensor_orch import CellError, Result, Runtime, SweepError, TensorNode
 from ..tensor_orch.logical import axes, display
 from ..tensor_orch.physical import store
 from . import targets
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
             warnings.showwarning = _show_warning
             nodes = targets.nodes(arguments.target, arguments.config, arguments.overrides)
             if arguments.where is not None:
-                nodes = {name: node.where(arguments.where) for name, node in nodes.items()}
+                nodes = {name: _filtered(name, x, arguments.where) for name, x in nodes.items()}
             if arguments.dry_run:
                 print(runtime.dry_run(nodes))
                 return 0
@@ -67,6 +67,14 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     _report(display.side_by_side(results), arguments)
     return _summary(next(iter(results.values())), arguments.finished)
+
+
+def _filtered(name: str, node: TensorNode, condition: str) -> TensorNode:
+    try:
+        return node.where(condition)
+    except SweepError as error:
+        hint = "To filter an earlier stage, give FUNCTION._where_=CONDITION"
+        raise SweepError(f"--where, on {name}: {error}. {hint}") from None
 
 
 def _report(results: dict[str, Result], arguments: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 """`TensorNode`: a lazy grid of cells over named dimensions."""
 
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,7 @@ class TensorNode(Labelled, Swept, Lazy):
         if function is not None:
             self.inputs = {key: _opened(function, key, value) for key, value in inputs.items()}
             self._align(function._name, reduce)
+            _require_no_spelt_dim(function._name, inputs, self._axes | self._reduced)
 
     @property
     def script(self) -> str:
@@ -202,6 +204,18 @@ def _opened(function: Task, key: str | int, value: Any) -> Any:
     except SweepError as error:
         raise SweepError(f"{name}: {error}") from None
     return _assembling(items, recipe, name) if recipe else value
+
+
+def _require_no_spelt_dim(function: str, inputs: dict[str | int, Any], every: Axes) -> None:
+    """f"runs/{lr}.pt" is one text for all cells, which would all write to that file."""
+    for key, value in inputs.items():
+        if isinstance(value, str | os.PathLike):
+            for name in axes.names_of(every):
+                if f"Dim({name!r}, [" in str(value):
+                    raise SweepError(
+                        f"{function}: argument {key!r} is text made from the dimension {name!r} "
+                        "and not from its values; make it inside the cell"
+                    )
 
 
 def _assembling(items: list[Any], recipe: Recipe, name: str) -> TensorNode:

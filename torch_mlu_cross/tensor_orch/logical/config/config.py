@@ -56,8 +56,9 @@ class Config:
             for text in [overrides] if isinstance(overrides, str) else overrides:
                 with self._explained(f"the override {text!r}"):
                     self._overrides.append(applied(sections, text, self._from_shell))
+            passed_on = self._from_the_command(sections)
             loose = {x.key: x.node for x in self._overrides if not x.exact}
-            fresh = {id(x.node) for x in self._overrides if x.is_new}
+            fresh = {id(x.node) for x in (*self._overrides, *passed_on) if x.is_new}
             self._tree = references.Tree(sections, loose, fresh)
             self._tree.resolve_texts(sections)
             if not self._from_shell:
@@ -77,6 +78,17 @@ class Config:
         if kind is None:
             with self._explained():
                 self._require_all_used()
+
+    def _from_the_command(self, sections: dict[Any, Any]) -> list[Override]:
+        """Under `run`, its overrides edit the program's own file too, so that references follow."""
+        passed_on = []
+        for config in _entered.get():
+            for override in config._overrides if config._from_shell else ():
+                if not override.exact:
+                    with self._explained(f"the override {override.text!r}"):
+                        passed_on.append(own := applied(sections, override.text, True))
+                    override.taken |= bool(own.places)
+        return passed_on
 
     def _require_known_keys(self, functions: dict[str, set[str]]) -> None:
         for override in self._overrides:
@@ -179,7 +191,9 @@ class CommandLine(Config):
         return flat | super()._section(function, signature)
 
     def _parameter_of(self, override: Override, call: "_Call") -> Path:
-        if self.entry and override.key[0] in self.entry[1].parameters.keys() - {call.name}:
+        first, names = override.key[0], _names(self.entry[1]) if self.entry else set()
+        named = first in names or (_ANY in names and not override.places and first not in _defined)
+        if self.entry and named and first not in (call.name, self.entry[0]):
             for_entry = call.name == self.entry[0] and not override.deletes
             return override.key if for_entry and not override.exact else ()
         return super()._parameter_of(override, call)
@@ -255,7 +269,7 @@ def bound_for(
 ) -> tuple[inspect.BoundArguments, Any]:
     """A call's arguments with those of the configurations in force, and its condition or None.
 
-    The innermost configuration has the last word.
+    The command line has the last word, and before it the innermost configuration.
 
     Raises:
         TypeError: they do not fit the function.
@@ -267,7 +281,7 @@ def bound_for(
     leading = [p.name for p in signature.parameters.values() if p.kind in kinds]
     signature.bind_partial(*args, **kwargs)
     call = _Call(name, function, signature, dict(zip(leading, args, strict=False)) | kwargs)
-    for config in _entered.get():
+    for config in sorted(_entered.get(), key=lambda config: config._from_shell):
         with config._explained():
             config._supply(call)
     condition = call.configured.pop(_WHERE, None)

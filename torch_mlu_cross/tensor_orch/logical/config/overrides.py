@@ -61,6 +61,7 @@ def applied(sections: dict[Any, Any], text: str, from_shell: bool) -> Override:
     node = _parsed(value, commas, from_shell)
     if declared := declarations.declares_only(old):
         node = _in_place_of(old, node, from_shell)
+        _narrow_followers(sections, places[0], old, node)
     for place in places:
         _put(sections, place, node)
     return Override(text, key, node, places, exact, is_new=not declared)
@@ -86,6 +87,25 @@ def _in_place_of(old: dict[Any, Any], node: Any, from_shell: bool) -> Any:
     if not from_shell or "along" in old:
         return node
     return kept | {"dim": chosen(old.get("dim"), [node])}
+
+
+def _narrow_followers(sections: dict[Any, Any], path: Path, old: Any, new: Any) -> None:
+    """Where fewer of a dimension's labels are asked for, those paired with it keep their partners."""
+    before, after = old.get("dim"), new.get("dim") if isinstance(new, dict) else None
+    if not (isinstance(before, list | dict) and isinstance(after, list | dict)):
+        return
+    before = list(before)
+    if len(after) >= len(before) or not all(label in before for label in after):
+        return
+    kept = [before.index(label) for label in after]
+    leaders = {old.get("name", path[-1]), declarations.dotted(path)}
+    for place, node in list(declarations.found_in(sections, ())):
+        coords = node.get("dim")
+        if str(node.get("along")) in leaders and isinstance(coords, list | dict):
+            items = list(coords.items() if isinstance(coords, dict) else coords)
+            if len(items) == len(before):
+                _put(sections, (*place, "dim"), type(coords)(items[at] for at in kept))
+                leaders |= {node.get("name", place[-1]), declarations.dotted(place)}
 
 
 def _places_by_ending(sections: dict[Any, Any], key: Path) -> list[Path]:

@@ -6,7 +6,7 @@ import inspect
 import sys
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...errors import SweepError
@@ -51,10 +51,8 @@ class Expected:
         """Of a field of the dataclass, or of an item of the container."""
         kind = kind or self.kind
         if kind in (None, File):
-            hints = typing.get_args(self._hint)
-            sequence = typing.get_origin(self._hint) in (list, dict) and hints
             default = self.default.get(key, EMPTY) if isinstance(self.default, dict) else EMPTY
-            return Expected(hints[-1] if sequence else None, default, self._owner)
+            return Expected(self._item_hint(), default, self._owner)
         fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
         if key not in fields:
             raise SweepError(f"{kind.__name__} has no field {key!r}{suggestion(key, fields)}")
@@ -69,7 +67,14 @@ class Expected:
 
     @property
     def says_nothing(self) -> bool:
-        return self.kind is None and not typing.get_args(self._hint)
+        return self.kind is None and (self._item_hint() is None or self.inside(0).says_nothing)
+
+    def _item_hint(self) -> Any:
+        """For a list[X], a tuple[X, ...] or a dict[str, X]."""
+        origin, hints = typing.get_origin(self._hint), typing.get_args(self._hint)
+        if origin is tuple:
+            return hints[0] if hints[1:] == (...,) else None
+        return hints[-1] if hints and origin in (list, dict, Sequence, Mapping) else None
 
 
 class _Draft(dict[str, Any]):
