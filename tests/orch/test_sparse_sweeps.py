@@ -197,6 +197,12 @@ def test_a_dimension_anywhere_in_an_argument_sweeps_that_field(around):
         assert names["result"].sel(width=2) == around(2)
 
 
+def test_a_dimension_in_a_default_sweeps_too():
+    default = Frozen(Dim("width", [1, 2]))
+    double = orch.define(lambda settings=default: 2 * settings.width)
+    assert values(double()) == [2, 4] and values(double(Frozen(4))) == [8]
+
+
 @pytest.mark.parametrize("executor", ["serial", "threads"])
 def test_a_reduction_goes_on_without_failed_cells_and_is_then_not_cached(executor, tmp_path):
     @orch.define

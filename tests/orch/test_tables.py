@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from pathlib import Path
 
@@ -74,6 +75,8 @@ def test_a_table_has_the_fields_of_a_dimension_and_nan_for_a_failure(result):
     losses = [math.nan, 1 / 32, 1 / 32, 1 / 64]
     np.testing.assert_equal(frame["loss"].to_numpy(), losses)
     np.testing.assert_equal(result["loss"].tensor.ravel().numpy(), losses)
+    assert frame["val/acc.top1"].tolist()[1:] == [0.75, 0.5, 0.75]
+    assert result.best("val/acc.top1")["lr"] == 0.5
     assert result.sel(width=16, lr=0.5)["loss"] == 1 / 32
 
 
@@ -83,6 +86,12 @@ def test_classes_are_known_by_name():
     ).run()
     assert result.to_pandas()["act.name"].tolist() == ["ReLU", "Identity"]
     assert result.sel(act="Identity") == result.sel(act=torch.nn.Identity) == -1
+
+
+def test_a_partial_is_known_by_its_function_and_arguments():
+    made = [functools.partial(torch.optim.SGD, lr=1), functools.partial(torch.optim.Adam, lr=2)]
+    frame = orch.define(callable)(Dim("optimiser", made)).run().to_pandas()
+    assert frame[["optimiser.name", "optimiser.lr"]].values.tolist() == [["SGD", 1], ["Adam", 2]]
 
 
 def test_a_data_set_comes_back_from_netcdf(result):

@@ -1,5 +1,6 @@
 """Describes the values of a dimension for a table, where they are no labels themselves."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ def describing(name: str, values: Sequence[Any], numbered: bool) -> dict[str, La
 
 
 def _described(name: str, value: Any, mixed: bool, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, functools.partial):
+        value = {"name": value.func, **dict(enumerate(value.args)), **value.keywords}
     named = _has_names(value)
     if not named and (label := _as_label(value)) is not _MISSING:
         yield (name if depth or not hasattr(value, "__name__") else f"{name}.name"), label

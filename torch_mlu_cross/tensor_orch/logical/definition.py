@@ -9,7 +9,7 @@ from typing import Any, overload
 
 from ..errors import SweepError
 from ..physical.calls import Task
-from . import config
+from . import config, nesting
 from .tensor_node import TensorNode
 
 
@@ -32,6 +32,9 @@ class Function(Task):
             bound, condition = config.bound_for(self._name, self.function, args, kwargs)
         except TypeError as error:
             raise TypeError(f"{self._name}(): {error}") from None
+        for name, parameter in bound.signature.parameters.items():
+            if name not in bound.arguments and nesting.holds_sweep(parameter.default):
+                bound.arguments[name] = parameter.default
         # By name where that is possible, so that the spelling of a call does not change its key.
         kinds = {bound.signature.parameters[name].kind for name in bound.arguments}
         by_position = kinds & {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.VAR_POSITIONAL}

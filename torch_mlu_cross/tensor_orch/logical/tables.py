@@ -1,7 +1,8 @@
 """A result as a pandas or an xarray object."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -111,7 +112,11 @@ def score(value: Any, what: str) -> Any:
 
 def _row(cell: Any) -> Any:
     fields = {} if isinstance(cell, CellError) else fields_of(cell)
-    return {"value": cell} if fields is None else fields
+    if fields is None:
+        return {"value": cell}
+    # A field that has named fields stays whole too, as programs have always found it.
+    nested = {key: x for key, x in fields.items() if isinstance(x, Mapping) or is_dataclass(x)}
+    return {**fields, **{k: x for key in nested for k, x in leaves(nested[key], f"{key}.")}}
 
 
 def _array(positions: np.ndarray, values: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:

@@ -72,6 +72,10 @@ def field(value: Any, key: Any) -> Any:
     fields = fields_of(value)
     if fields is not None and key in fields:
         return fields[key]
+    # As a table's column names a field of a field: "test.loss".
+    for name in fields or () if isinstance(key, str) else ():
+        if key.startswith(f"{name}."):
+            return field(fields[name], key[len(f"{name}.") :])  # type: ignore[index]
     # Indexing a defaultdict would make up a value.
     if not isinstance(value, Mapping):
         try:
