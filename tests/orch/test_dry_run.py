@@ -122,7 +122,7 @@ def test_finished_cells_are_read_while_another_process_runs():
     assert node.finished().tensor.isnan().all() and not Path(".cache").exists()
     with subprocess.Popen([sys.executable, "-c", HALTING + "node.run()"]) as process:
         try:
-            deadline = time.monotonic() + 300
+            deadline = time.monotonic() + 120
             while (result := node.finished()).hits < 3:
                 assert process.poll() is None and time.monotonic() < deadline
                 time.sleep(0.1)

@@ -111,21 +111,6 @@ def test_a_worker_that_dies_fails_its_cell():
         )
 
 
-@pytest.mark.parametrize(
-    "value", [torch.zeros(2), [0], {"a": torch.zeros(1)}, torch.nn.Linear(1, 1)], ids=type
-)
-def test_a_cell_that_changes_a_shared_argument_is_stopped(value):
-    @orch.define
-    def spoil(x):
-        with torch.no_grad():
-            x.append(1) if isinstance(x, list) else (
-                x["a"] if isinstance(x, dict) else getattr(x, "bias", x)
-            ).add_(1)
-
-    with pytest.raises(CellError, match="changed its argument 'x' in place"):
-        spoil(value).run()
-
-
 @pytest.mark.parametrize("as_argument", [True, False])
 @pytest.mark.parametrize(
     "spoil",

@@ -10,14 +10,14 @@ _STAMP_SECONDS = 2
 
 
 class Snapshot:
-    """A file or a folder as it is now. Making one feeds its content to a `hasher`."""
+    """A file or a folder as it is now. Making one feeds its content to the `hashers`."""
 
-    def __init__(self, path: Path, hasher: Any) -> None:
+    def __init__(self, path: Path, *hashers: Any) -> None:
         from xxhash import xxh3_128
 
         self.path, self._place, self._read_at = path, path.absolute(), time.time()
         self._stamps, own = _stamps(path), xxh3_128()
-        _read(path, hasher, own)
+        _read(path, own, *hashers)
         self.digest: bytes = own.digest()
 
     def is_current(self) -> bool:

@@ -28,7 +28,7 @@ _LEAVES = frozenset((int, *_ATOMS))
 _NO_NAMES = (frozenset[str](), frozenset[str]())
 _BY_TEXT = (np.dtype, *OP_TYPES)
 # Behind `from random import shuffle` and SciPy's distributions. Their state differs in each process.
-_GLOBAL_GENERATORS = {id(f.__self__) for f in (random.seed, np.random.rand)}  # type: ignore[union-attr]
+GLOBAL_GENERATORS = {id(f.__self__) for f in (random.seed, np.random.rand)}  # type: ignore[union-attr]
 # Attributes that say where a thing is, or that Python and pydantic work out from the others.
 _BOOKKEEPING = re.compile(
     r"__(module|(qual)?name|doc|dict|weakref|firstlineno|static_attributes|slotnames|annotat\w+"
@@ -136,7 +136,7 @@ class Walk:
         elif kind is np.ndarray and not value.dtype.hasobject:
             self._array(value)
         elif kind is File:
-            self._file(Path(value))
+            self._file(value)
         elif kind is types.CodeType:
             self._code(value)
         elif self._is_new(value, reach if isinstance(value, types.ModuleType) else None):
@@ -168,7 +168,7 @@ class Walk:
             self.add(None if isinstance(value.__self__, types.ModuleType) else value.__self__)
         elif isinstance(value, Task):
             self._task(value)
-        elif id(value) in _GLOBAL_GENERATORS:
+        elif id(value) in GLOBAL_GENERATORS:
             self._class(kind)
         elif isinstance(value, functools.partial):
             self._object(value)
@@ -400,10 +400,10 @@ class Walk:
     def _bytes(self, data: memoryview) -> None:
         self.hasher.update(data)
 
-    def _file(self, path: Path) -> None:
-        self._text("file", str(path))
-        with self._part("file", str(path)):
-            self.snapshots.append(files.Snapshot(path, self.hasher))
+    def _file(self, file: File) -> None:
+        self._text("file", str(file))
+        with self._part("file", str(file)):
+            self.snapshots.append(files.Snapshot(Path(file), self.hasher))
 
     def _library(self, module: str, name: str) -> None:
         self._text("library", f"{module} {name} {self._version(module)}")
@@ -503,8 +503,9 @@ class Survey(Walk):
         self.paths: list[Path] = []
         self.unreadable: list[Any] = []
 
-    def _file(self, path: Path) -> None:
-        self.paths.append(path)
+    def _file(self, file: File) -> None:
+        # On a distant worker it leads to a copy.
+        self.paths.append(Path(vars(file).get("_original", file)))
 
     def _unreadable(self, value: Any, why: str) -> None:
         if not isinstance(value, Task):

@@ -21,10 +21,15 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 
 def is_exported(function: FunctionType) -> bool:
     """Whether it is what a library has under its name, and not something made from that."""
+    return has_its_name(function) and is_library(function.__module__)
+
+
+def has_its_name(function: FunctionType) -> bool:
+    """Whether its module has it under its name, as it does not a function made by another."""
     found: Any = sys.modules.get(function.__module__)
     for name in function.__qualname__.split("."):
         found = getattr(found, name, None)
-    return getattr(found, "__func__", found) is function and is_library(function.__module__)
+    return getattr(found, "__func__", found) is function
 
 
 def is_single_dispatch(value: Any) -> bool:

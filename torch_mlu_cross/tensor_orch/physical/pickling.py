@@ -6,19 +6,27 @@ import enum
 import functools
 import io
 import logging
+import os
+import pickle
 import threading
 from collections.abc import Callable
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, TypeVar
 
 from . import origins
 
+_Found = TypeVar("_Found")
 _HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
 _SIGNALS = (
     *(type(threading.Lock()), type(threading.RLock())),
     *(threading.Event, threading.Condition, threading.Semaphore, threading.Barrier),
     *(logging.Logger, logging.Handler),
 )
+
+
+def for_each_type(function: Callable[[Any], _Found]) -> Callable[[Any], _Found]:
+    """Remembers the answers for the classes last asked about."""
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 def recipe_of(value: Any) -> Any:
@@ -34,12 +42,14 @@ def holds_no_data(value: Any) -> bool:
     return isinstance(value, _SIGNALS)
 
 
-def is_cached_property(kind: type, name: str) -> bool:
-    return isinstance(getattr(kind, name, None), functools.cached_property)
+@for_each_type
+def cached_properties(kind: Any) -> frozenset[str]:
+    members = (member for base in kind.__mro__ for member in vars(base).items())
+    return frozenset(name for name, x in members if isinstance(x, functools.cached_property))
 
 
-@functools.lru_cache(maxsize=1024)
-def may_leave_out(kind: type) -> bool:
+@for_each_type
+def may_leave_out(kind: Any) -> bool:
     """Whether its instances have attributes, and are pickled in some way of their own."""
     own = kind in copyreg.dispatch_table or any(
         getattr(kind, name, None) is not getattr(object, name, None) for name in _HOOKS
@@ -53,7 +63,7 @@ def left_out(value: Any, recipe: Any) -> dict[str, Any]:
 
     A library is trusted to rebuild its private ones, which are often caches.
     """
-    kind: Any = type(value)
+    kind = type(value)
     if isinstance(recipe, str) or not may_leave_out(kind):
         return {}
     state = recipe[2] if len(recipe) > 2 else None
@@ -70,7 +80,8 @@ def left_out(value: Any, recipe: Any) -> dict[str, Any]:
         for name, member in attributes.items()
         if not any(name in half and (half[name] is member or not by_user) for half in halves)
         and (by_user or not (halves and str(name).startswith("_")))
-        and not (is_cached_property(kind, str(name)) or holds_no_data(member))
+        and (users_class or not callable(member))
+        and not (name in cached_properties(kind) or holds_no_data(member))
     }
 
 
@@ -81,6 +92,24 @@ def completed(value: Any, recipe: Any, carries: Callable[[str, Any], bool]) -> A
         return recipe
     make, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
     return make, arguments, (state, extra), items, pairs, restore
+
+
+def with_left_out(value: Any, pickler: type[pickle.Pickler]) -> Any:
+    """For `reducer_override`: a recipe that has all that the `pickler` can write of the object."""
+
+    def carries(name: str, member: Any) -> bool:
+        try:
+            with open(os.devnull, "wb") as nowhere:
+                pickler(nowhere, 5).dump(member)
+        except Exception:
+            return False
+        return True
+
+    if may_leave_out(kind := type(value)) and (
+        hasattr(value, "__dict__") or not origins.is_library(kind.__module__)
+    ):
+        return completed(value, recipe_of(value), carries)
+    return NotImplemented
 
 
 def restore(value: Any, both: tuple[Any, dict[str, Any]]) -> None:
@@ -98,7 +127,7 @@ def restore(value: Any, both: tuple[Any, dict[str, Any]]) -> None:
             vars(value)[name] = member
 
 
-@functools.lru_cache(maxsize=1024)
+@for_each_type
 def _is_pickled_by_user(kind: type) -> bool:
     owners = [base for base in kind.__mro__ if not vars(base).keys().isdisjoint(_HOOKS)]
     if kind in copyreg.dispatch_table:
@@ -106,7 +135,7 @@ def _is_pickled_by_user(kind: type) -> bool:
     return not all(origins.is_library(owner.__module__) for owner in owners)
 
 
-@functools.lru_cache(maxsize=1024)
+@for_each_type
 def _slots(kind: type) -> dict[str, MemberDescriptorType]:
     """Those that the user's classes declare."""
     return {

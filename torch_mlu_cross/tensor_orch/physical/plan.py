@@ -14,6 +14,7 @@ from .context import Context
 from .files import Snapshot
 from .fingerprint import Fingerprint, ItemisedWalk, Walk
 from .former_keys import FormerWalk
+from .watching import SCALARS
 
 
 class Plan:
@@ -32,6 +33,7 @@ class Plan:
         reached: by a task's id, the tensors that its function reaches, each with a name.
         problems: by the id of a task or an argument, why it has no digest.
         snapshots: by the id of a task or an argument, those of the `File`s that it reaches.
+        changeable: each argument that is no plain number or text, with a task that takes it.
     """
 
     def __init__(self, roots: Sequence[Vertex], warn: bool, former: bool = False) -> None:
@@ -48,6 +50,7 @@ class Plan:
         self.reached: dict[int, list[tuple[str, Tensor]]] = {}
         self.problems: dict[int, str] = {}
         self.snapshots: dict[int, list[Snapshot]] = {}
+        self.changeable: list[tuple[Any, Task]] = []
         self.number: dict[int, int] = {}
         self._known: dict[Any, bytes | None] = {}
         self._live: set[int] = set()
@@ -74,7 +77,10 @@ class Plan:
     def is_as_keyed(self, argument: Any, task: Task) -> bool:
         """Whether an argument that has a digest still has the same."""
         keyed = self._known[_name(argument, task)]
-        return keyed is None or keyed == self._argument_walk(task).over(argument).digest
+        try:
+            return keyed is None or keyed == self._argument_walk(task).over(argument).digest
+        except (RuntimeError, OSError):  # It is changing even now.
+            return False
 
     def description(self, call: Call, arguments: int) -> str:
         """As JSON, the names of a call's arguments and the named parts of its digest."""
@@ -144,6 +150,8 @@ class Plan:
         if (found := walk.over(value)).problem:
             self._explain(f"{task._name} is not cached, for an argument's sake: {found.problem}")
         self._keep(value, walk, found)
+        if type(value) not in SCALARS and not isinstance(value, Task):
+            self.changeable.append((value, task))
         return self._known.setdefault(name, found.digest)
 
     def _argument_walk(self, task: Task) -> Walk:

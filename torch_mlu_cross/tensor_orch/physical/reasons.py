@@ -80,7 +80,8 @@ class Reasons:
             elif old[name] != digest:
                 what = f"its input from {', '.join(sources)}" if sources else f"the argument {name}"
                 changes = [*changes, f"{what} changed"]
-        return [*changes, *(f"the argument {x} was removed" for x in old if x not in names)]
+        removed = (f"the argument {name} was removed" for name in old if name not in names)
+        return list(dict.fromkeys([*changes, *removed]))
 
     def _compare_calls(self, call: Call, count: int, note: bytes) -> tuple[list[str], list[str]]:
         """The names of the call's arguments, and how it differs from a stored one."""

@@ -13,13 +13,14 @@ from typing import Any
 
 from ..._warn import warn_caller
 from ..errors import CellError, SweepError
-from . import assembly
+from . import assembly, copying, tracing
 from .attempts import Timed, TimedOut, inside_a_cell
-from .calls import Call, Vertex
-from .cells import Chunk, Done, Failed
+from .calls import Call, Stack, Vertex
+from .cells import CHECKS_PER_CHUNK, Chunk, Done, Failed
 from .claims import Claims
 from .executors import Executor, Session
 from .ledger import Ledger
+from .loans import Lender
 from .plan import Plan
 from .store import Store
 from .watching import watchable
@@ -33,10 +34,12 @@ _jitter = random.SystemRandom()
 
 @dataclass(eq=False)
 class _Queue:
-    """The missing cells of one call."""
+    """The missing cells of one call. `Loans` explains `sole` and `keyed`."""
 
     call: Call
     depth: int
+    sole: frozenset[int]
+    keyed: bool = False
     unready: int = 0
     ready: deque[int] = field(default_factory=deque)
     chunk: int = 1
@@ -82,6 +85,7 @@ class Run:
         self._elsewhere: list[int] = []
         self._next_look, self._latency = 0.0, math.inf
         self.ledger = Ledger(plan, store, allow_pickle, self._warn_once)
+        self._lender = Lender()
         self.missing = self._look_up()
 
     def label(self, described: Iterable[tuple[Vertex, str]]) -> None:
@@ -104,8 +108,14 @@ class Run:
                     stack.callback(self._claims.close)
                 for own in self._queues.values():
                     session.check(own.call.task)
+                    if own.keyed:
+                        self._lender.function(own.call)
+                self.ledger.store_during_long_cells(self._lender)
                 self._finish_in(session, progress)
-            self.ledger.commit()
+            self.ledger.commit(last=True)
+        # A sweep inside a cell is part of what that cell has used.
+        if tracer := tracing.current():
+            tracer.inner.append(self.ledger.records.of(self.plan.roots))
         if self.failures and not self.keep_going:
             raise self.failures[0][1]
         self.values = [self._errors.get(root) or self._values[root] for root in self.plan.roots]
@@ -148,13 +158,23 @@ class Run:
                     self._waiting[number] += 1
                     self._dependents.setdefault(source, []).append(number)
                     depth = max(depth, self._queue_of(source).depth + 1)
-            call = self.plan.nodes[number]._call
+            call, arguments = self.plan.nodes[number]._call, self.plan.nodes[number]._arguments
             own = self._queues.get(id(call)) or self._queues.setdefault(
-                id(call), _Queue(call, depth)
+                id(call), _Queue(call, depth, frozenset(range(len(arguments))))
             )
             own.depth, own.unready = max(own.depth, depth), own.unready + 1
+            own.keyed = own.keyed or bool(self.ledger.store and self.plan.keys[number])
+            for at in own.sole:
+                if not self._is_sole(arguments[at]):
+                    own.sole -= {at}
             if not self._waiting[number]:
                 self._make_ready(number)
+
+    def _is_sole(self, argument: Any) -> bool:
+        """Whether it is made of other cells' values that nothing else takes."""
+        if type(argument) is Stack:
+            return all(self._is_sole(x) or copying.is_immutable(type(x)) for x in argument.items)
+        return isinstance(argument, Vertex) and self._uses[self.plan.number[id(argument)]] == 1
 
     def _finish_in(self, session: Session, progress: Any) -> None:
         finished: queue.SimpleQueue[tuple[_Flight, Iterable[Timed]]] = queue.SimpleQueue()
@@ -260,11 +280,12 @@ class Run:
                 self.plan.live[number] or not self._attached.isdisjoint(self.plan.inputs(number))
                 for number in numbers
             ]
-        return Chunk(own.call, rows, live, watchable(self.plan.reached[id(own.call.task)]))
+        outside = watchable(self.plan.reached[id(own.call.task)])
+        return Chunk(own.call, rows, live, self._lender, outside, own.sole, own.keyed)
 
     def _settle(self, flight: _Flight, outcomes: Iterable[Timed], progress: Any) -> None:
         own, numbers, again = flight.queue, flight.numbers, []
-        count, busy, longest, stopping = 0, 0.0, 0.0, None
+        count, busy, longest, checking, stopping = 0, 0.0, 0.0, 0.0, None
         try:
             for count, timed in enumerate(outcomes, 1):
                 number = numbers[count - 1]
@@ -284,7 +305,11 @@ class Run:
                     # A time-out is there to let the other cells go on.
                     if not (self.keep_going or stopping or type(outcome) is TimedOut):
                         stopping = self._errors[number]
+                if outcome.verdict:
+                    self.ledger.judge(outcome.verdict)
+                    checking = outcome.verdict.seconds
         finally:
+            self.ledger.judge(None)
             if isinstance(outcomes, Generator):
                 outcomes.close()
         if stopping:
@@ -297,8 +322,12 @@ class Run:
         self._put_back([*again, *numbers[count:]])
         # On a distant cluster even an empty chunk takes longer than `_CHUNK_SECONDS`.
         self._latency = min(self._latency, seconds - busy)
-        fitting = max(_CHUNK_SECONDS, 4 * self._latency) * count / max(seconds, 1e-9)
-        own.chunk = int(max(1, min(fitting, 4 * own.chunk, _CHUNK_CELLS)))
+        wanted = max(_CHUNK_SECONDS, 4 * self._latency, CHECKS_PER_CHUNK * checking)
+        growth = CHECKS_PER_CHUNK if CHECKS_PER_CHUNK * checking > _CHUNK_SECONDS else 4
+        fitting = wanted * count / max(seconds, 1e-9)
+        own.chunk = int(max(1, min(fitting, growth * own.chunk, _CHUNK_CELLS)))
+        if not (own.ready or own.unready):
+            self._lender.forget(own.call)
         progress.update(count - len(again))
 
     def _may_retry(self, number: int, failed: Failed) -> bool:
@@ -315,11 +344,9 @@ class Run:
 
     def _succeed(self, number: int, done: Done, seconds: float) -> None:
         self.computed += 1
-        self._values[number] = done.value
+        self._values[number] = self.ledger.add(number, done, self.coords[number], seconds)
         if done.attached:
             self._attached.add(number)
-        else:
-            self.ledger.add(number, done.value, self.coords[number], seconds)
         self._pass_on(number)
 
     def _pass_on(self, number: int) -> None:

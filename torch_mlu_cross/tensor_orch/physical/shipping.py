@@ -5,6 +5,7 @@ import functools
 import importlib
 import io
 import marshal
+import math
 import os
 import pickle
 import sys
@@ -18,7 +19,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from . import codec, origins, shelf
+from . import codec, leftovers, origins, pickling, shelf, tracing
 from .attempts import Timed, attempt
 from .cells import Done, Failed
 from .fingerprint import File
@@ -119,7 +120,7 @@ class _Pickler(cloudpickle.Pickler):
                 if origins.is_single_dispatch(value):
                     return _single_dispatch, (dict(vars(value)["registry"]),)
         # torch's own way is ten times slower, sends the whole storage behind a slice, and drops .grad.
-        if codec.is_plain_tensor(value):
+        if codec.is_bare_tensor(value):
             grad = value.grad if value.is_leaf else None
             if self.token_of and value.nbytes >= LARGE_BYTES:
                 return _view, (Reference(self.token_of(value)), value.requires_grad, grad)
@@ -135,6 +136,8 @@ class _Pickler(cloudpickle.Pickler):
             return _memoised, (value.__wrapped__, value.cache_parameters())
         if type(value) is functools.cached_property:
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        if type(value) is tracing.Observed:
+            return self.dispatch_table[ModuleType](value)
         # cloudpickle adds submodules by name, and fails on those with a class of their own, as
         # `torch.backends` has.
         if (
@@ -146,7 +149,12 @@ class _Pickler(cloudpickle.Pickler):
         # cloudpickle drops the file name, and a failed cell's traceback would lose its lines.
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
+        if (
+            isinstance(value, type | FunctionType | torch.Tensor)
+            or type(value) in self.dispatch_table
+        ):
+            return super().reducer_override(value)
+        return pickling.with_left_out(value, cloudpickle.Pickler)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -214,6 +222,7 @@ def file_frames(path: str, original: str) -> list[Any]:
     return [pickle.dumps(file) + pickle.dumps([])]
 
 
+@leftovers.renewed()
 def run_job(
     job: Job,
     paths: dict[str, str],
@@ -245,7 +254,7 @@ def run_job(
             else:
                 mark(len(reply), False)
                 reply.append((_returned(outcome, places), seconds))
-                if not job.vectorized and _has_large_frames(reply[-1][0]):
+                if not job.vectorized and outcome.verdict and _has_large_frames(reply[-1][0]):
                     break
             mark(min(len(reply), job.cells - 1), True)
     mark(len(reply) - 1, False)
@@ -288,8 +297,10 @@ def _returned(outcome: Done | Failed, places: dict[int, int]) -> Failed | list[A
     try:
         frames: list[Any] = []
         _Pickler(file := io.BytesIO(), places, frames).dump(outcome)
-        # The next cell may use a buffer again. One that is large is not copied, but sent at once.
-        return [file.getvalue(), *(f if f.nbytes >= LARGE_BYTES else f.copy() for f in frames)]
+        # The next cell may use a buffer again. One that is large is not copied, but sent at once,
+        # which a cell with no verdict cannot be.
+        least = LARGE_BYTES if outcome.verdict else math.inf
+        return [file.getvalue(), *(f if f.nbytes >= least else f.copy() for f in frames)]
     except Exception as error:
         return Failed(f"its result cannot be sent back from the worker: {error}")
 

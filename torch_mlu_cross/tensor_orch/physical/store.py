@@ -70,6 +70,7 @@ class Store:
     Attributes:
         vet: gives those of some entries that may be committed. It is called just before they are,
             on any thread. If it is slow, commits are spaced so that it takes a tenth of the time.
+        tick: is called before each commit that the store makes by itself, on its own thread.
         notes: by id, the texts that entries name as their `call` or `record`.
     """
 
@@ -81,6 +82,7 @@ class Store:
         self.path, self._checksum = Path(folder).expanduser().absolute() / FILE_NAME, xxh3_64_digest
         self._lock, self._closing = threading.RLock(), threading.Event()
         self.vet: Callable[[list[Entry]], list[Entry]] = list
+        self.tick: Callable[[], None] = lambda: None
         self.notes: dict[bytes, str] = {}
         self._pending: list[Entry] = []
         self._pending_bytes, self._vetting_seconds = 0, 0.0
@@ -163,10 +165,10 @@ class Store:
                 self._database.executemany("UPDATE cells SET arguments = ? WHERE key = ?", untied)
         return [pair for pair, row in rows if row[0] in (None, pair[1])]
 
-    def put(self, entry: Entry) -> None:
+    def put(self, *entries: Entry) -> None:
         with self._lock:
-            self._pending.append(entry)
-            self._pending_bytes += len(entry.value)
+            self._pending += entries
+            self._pending_bytes += sum([len(entry.value) for entry in entries])
             if (
                 self._error
                 or self._pending_bytes > _FLUSH_BYTES
@@ -288,6 +290,7 @@ class Store:
         # On a thread of its own, so that a long cell does not hold back those before it.
         while not self._closing.wait(max(_FLUSH_SECONDS, 10 * self._vetting_seconds)):
             try:
+                self.tick()
                 self.flush()
             except CacheError as error:
                 self._error = error

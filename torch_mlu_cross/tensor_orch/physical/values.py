@@ -1,7 +1,8 @@
 """Makes a cell's value what the cache would give back, unless a gradient flows through it."""
 
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,18 @@ from .fingerprint import Survey
 from .watching import SCALARS
 
 
+class Settled(NamedTuple):
+    """The value to use, and whether a gradient leads from it to something outside the cell.
+
+    It holds these `definitions` of the user's, and `File`s with these `paths`.
+    """
+
+    value: Any
+    attached: bool
+    definitions: Sequence[Any] = ()
+    paths: Sequence[Path] = ()
+
+
 class Settler:
     """For the cells of one chunk, whose function and arguments it looks through once at most."""
 
@@ -20,12 +33,24 @@ class Settler:
         self._task = task
         self._known: dict[int, tuple[Any, list[Tensor] | None]] = {}
 
-    def settle(self, value: Any, row: Sequence[Any], live: bool) -> tuple[Any, bool]:
-        """The value to use, and whether a gradient leads from it to something outside the cell."""
+    def settle(self, value: Any, row: Sequence[Any], live: bool) -> Settled:
         if type(value) is Tensor and not value.requires_grad:
-            return _as_stored(value), False
-        leaves = _torch_internals.pytree.tree_leaves(value)
-        held = _held(leaves)
+            return Settled(_as_stored(value), False)
+        leaves, survey = _torch_internals.pytree.tree_leaves(value), Survey()
+        for leaf in leaves:
+            if isinstance(leaf, Lazy):
+                raise SweepError(
+                    f"the cell returned {leaf!r}, which has no value yet: inside a cell, call the "
+                    "plain function, as f.function(...)"
+                )
+        inside = _tensors_in([x for x in leaves if not isinstance(x, Tensor)], survey)
+        held = None if inside is None else [*(x for x in leaves if isinstance(x, Tensor)), *inside]
+        found = self._without_gradient(value, leaves, held, row, live)
+        return Settled(*found, survey.definitions(), survey.paths)
+
+    def _without_gradient(
+        self, value: Any, leaves: list[Any], held: list[Tensor] | None, row: Any, live: bool
+    ) -> tuple[Any, bool]:
         if held is None and live:
             return value, True
         tracked = [tensor for tensor in held or () if tensor.requires_grad]
@@ -51,35 +76,18 @@ class Settler:
             if type(value) in SCALARS or isinstance(value, Tensor):
                 continue
             if id(value) not in self._known:
-                self._known[id(value)] = value, tensors_in(value)
+                self._known[id(value)] = value, _tensors_in(value, Survey())
             if (tensors := self._known[id(value)][1]) is None:
                 return None
             found += tensors
         return found
 
 
-def tensors_in(value: Any) -> list[Tensor] | None:
+def _tensors_in(value: Any, survey: Survey) -> list[Tensor] | None:
     """All that it holds or its code reaches, or None if some part of it cannot be read."""
-    survey = Survey()
     if survey.over(value).problem or survey.unreadable:
         return None
     return [*(tensor for _, tensor in survey.tensors), *survey.ignored]
-
-
-def _held(leaves: list[Any]) -> list[Tensor] | None:
-    tensors, others = [], []
-    for leaf in leaves:
-        if isinstance(leaf, Tensor):
-            tensors.append(leaf)
-        elif isinstance(leaf, Lazy):
-            raise SweepError(
-                f"the cell returned {leaf!r}, which has no value yet: inside a cell, call the "
-                "plain function, as f.function(...)"
-            )
-        elif type(leaf) not in SCALARS:
-            others.append(leaf)
-    inside = tensors_in(others) if others else []
-    return None if inside is None else tensors + inside
 
 
 def _lead_to(tensors: list[Tensor], outside: list[Tensor]) -> bool:
