@@ -182,6 +182,70 @@ def test_what_nothing_determines_is_noted_and_kept(tmp_path):
     assert labels_of(again) == labels_of(model) and again.points3D[lone].xyz.tolist() == [1, 2, 3]
 
 
+def test_a_point_with_one_observation_and_a_frame_with_two_stay_as_they_are(tmp_path):
+    folder = saved(synthesized(cameras=1), tmp_path)
+    graph = factor.read(folder)
+    frames, points = (np.array(x.ids) for x in graph.factors[0].variables[:2])
+    spare = np.append(np.flatnonzero(points == 7)[1:], np.flatnonzero((frames == 3) & (points > 2)))
+    graph.remove(graph.factors[0], at=spare)
+    factor.write(folder, graph)
+    graph = factor.read(folder)
+    result, frame, point = graph.optimize(), graph.poses.with_ids(3), graph.landmarks.with_ids(7)
+    assert result.converged and "observations of points with fewer than 2" in graph.notes[0]
+    assert torch.equal(result[point], graph.guess()[point])
+    assert torch.equal(result[frame].vector(), graph.guess()[frame].vector())
+
+
+def test_a_rig_whose_reference_sees_nothing_keeps_its_mounts(tmp_path):
+    model = synthesized()
+    for image in model.images.values():
+        if image.camera_id == model.rigs[1].ref_sensor_id.id:
+            for keypoint in image.get_observation_point2D_idxs():
+                model.delete_observation(image.image_id, keypoint)
+    graph = factor.read(saved(model, tmp_path))
+    assert graph.optimize().converged and "rig sensor 2" in graph.notes[-1]
+
+
+def test_a_frame_s_pose_counts_where_its_image_s_differs(tmp_path):
+    model = synthesized()
+    path = saved(model, tmp_path, ".txt") / "images.txt"
+    edit(path, lambda text: re.sub(r"\n(1( \S+){4}) \S+", r"\n\1 99", text, count=1))
+    graph = factor.read(tmp_path)
+    assert graph.notes == ["took from its frame, as COLMAP does, the differing pose of image 1"]
+    assert float(graph.cost()) == pytest.approx(cost_of(pycolmap.Reconstruction(tmp_path)))
+
+
+def test_a_rational_lens_gets_a_prior_that_costs_nothing_at_first(tmp_path):
+    model = synthesized("FULL_OPENCV", cameras=1)
+    graph = factor.read(saved(model, tmp_path))
+    assert "prior of sigma 10" in graph.notes[0] and len(graph.factors) == 2
+    assert float(graph.cost()) == pytest.approx(cost_of(model))
+    assert not factor.read(tmp_path, refine=["focal-length"]).notes
+
+
+def test_pixels_that_were_updated_are_written(tmp_path):
+    graph = factor.read(saved(synthesized(cameras=1), tmp_path))
+    graph.factors[0].update(pixel=500 * torch.rand(*graph.factors[0].shape, 2, dtype=torch.float64))
+    factor.write(tmp_path, graph)
+    assert cost_of(pycolmap.Reconstruction(tmp_path)) == pytest.approx(float(graph.cost()))
+
+
+def test_ids_may_be_large_and_in_any_order(tmp_path):
+    (tmp_path / "cameras.txt").write_text("4000000000 SIMPLE_PINHOLE 9 9 10 0 0\n")
+    ids = {"4000000001": "0", "5": "-1"}
+    keypoints = f"0 0 {2**63 + 1} 9 9 -1 1 0 3 0 1 2"
+    (tmp_path / "images.txt").write_text(
+        "".join(f"{one} 1 0 0 0 {x} 0 0 4000000000 a.jpg\n{keypoints}\n" for one, x in ids.items())
+    )
+    points = {2**63 + 1: ("0 0 5", 0), 3: ("1 0 5", 2), 2: ("0 1 5", 3)}
+    (tmp_path / "points3D.txt").write_text(
+        "".join(f"{one} {at} 0 0 0 0 5 {k} 4000000001 {k}\n" for one, (at, k) in points.items())
+    )
+    graph = factor.read(tmp_path)
+    assert (graph.poses.ids, graph.landmarks.ids) == ([5, 4000000001], [2, 3, 2**63 + 1])
+    assert float(graph.cost()) == pytest.approx((0 + 1 + 1 + 4 + 1 + 5) / 2)
+
+
 def unified(point, intrinsics):
     focal, centre, (alpha, beta) = intrinsics.split(2)
     distance = (beta * point[:2].square().sum() + point[2] ** 2).sqrt()

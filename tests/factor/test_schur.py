@@ -12,6 +12,7 @@ from torch_mlu_cross.factor.solver.options import Options
 from torch_mlu_cross.factor.sparse import conjugate_gradients, threads
 from torch_mlu_cross.factor.sparse import schur as passes
 
+from ..support import run_code
 from .scenes import Scene, intrinsics_of, pixels_of
 from .test_cameras import ASIDE
 from .worlds import F64, assert_same_poses, random_poses
@@ -121,11 +122,18 @@ def test_a_graph_with_no_points_or_with_nothing_else(name):
 
 
 @BOTH
-def test_a_point_with_one_ray_is_noted_and_stays_finite(name):
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_point_with_one_ray_is_noted_and_stays_finite(name, joined):
     scene = Scene()
     graph = scene.graph(free=False)
     lone = graph.add_vectors([0.1, 0.1, 0.1], name="lone")
     graph.add(factor.reprojection(graph.poses[0], lone, scene.intrinsics[0], [3.0, 4.0]))
+    if joined:
+        graph.add(factor.range_only(*graph.landmarks[:2], scene.points[0].dist(scene.points[1])))
+    problem, here = linearized(graph)
+    with np.errstate(all="ignore"):
+        added = schur.method_for(problem, Options(elimination=name))(problem, here).added
+    np.testing.assert_allclose(added, linear.Cholesky(problem, here).added)
     result = graph.optimize(elimination=name)
     assert result.converged and result[lone].norm() < 10
     assert "seen too weakly to have a depth: lone 0" in result.notes
@@ -204,6 +212,16 @@ def test_a_factorisation_takes_over_from_conjugate_gradients_that_stall(monkeypa
     assert not graph.optimize(elimination="iterative-schur", max_iterations=30).converged
 
 
+def test_the_sparse_factorisation_takes_over_from_a_dense_one_that_is_short_of_digits(monkeypatch):
+    monkeypatch.setattr(schur, "_LEAST_ROWS", 0)
+    graph = Scene().graph(free=False)
+    assert schur.method_for(linearized(graph)[0], Options()) is schur.DenseSchur
+    offset = graph.guess()[graph.poses[2]] - graph.guess()[graph.poses[1]]
+    graph.add(factor.between(graph.poses[1], graph.poses[2], offset), sigmas=1e-11)
+    result = graph.optimize()
+    assert result.converged and any("QR" in note for note in result.notes)
+
+
 def test_what_they_cannot_take_is_refused(monkeypatch):
     graph = Scene().graph()
     monkeypatch.setattr(schur, "_WIDEST", 10)
@@ -222,3 +240,15 @@ def test_the_preconditioner_inverts_each_block():
     whole = torch.block_diag(*map(torch.from_numpy, blocks)).numpy() + np.diag(added)
     np.testing.assert_allclose(inverse @ whole, np.eye(13), atol=1e-10)
     np.testing.assert_allclose(pivots, np.linalg.cholesky(whole).diagonal() ** 2)
+
+
+@pytest.mark.slow
+def test_the_passes_on_a_processor_without_wide_vectors_or_masks(tmp_path):
+    code = """
+        from tests.factor import test_schur as tests
+        assert tests.passes.LANES == 4
+        for method, error in ((tests.schur.DenseSchur, 1e-8), (tests.schur.IterativeSchur, 3e-2)):
+            tests.test_a_solve_is_that_of_the_dense_normal_equations(method, error, tests.medley, 0.1)
+    """
+    target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    run_code(code, env={**target, "NUMBA_CACHE_DIR": str(tmp_path)})

@@ -121,6 +121,23 @@ def test_from_a_minimum_enough_steps_give_the_minimum_s_own_gradient(noise, opti
     torch.testing.assert_close(ours, exact)
 
 
+def test_the_damping_falls_tenfold_with_each_step():
+    graph = factor.Graph()
+    x = graph.add_vectors([1.0])
+    graph.add(factor.prior(x, [0.0]))
+    result = graph.optimize(unroll=2, method="levenberg-marquardt")
+    assert result[x].item() == pytest.approx(1e-4 / (1 + 1e-4) * 1e-5 / (1 + 1e-5), abs=1e-15)
+
+
+def test_a_start_that_was_worked_out_is_a_constant_but_for_what_is_fixed():
+    guess, graph = torch.randn(3, 2, dtype=F64, requires_grad=True), factor.Graph()
+    x = graph.add_poses(Pose(torch.zeros(3, 1), guess))
+    graph.fix(x[0])
+    graph.add(factor.between(x, x[[1, 2, 0]], Pose(2.0, [1, 0])))
+    graph.optimize(unroll=1, initialize=True)[x[2]].t.sum().backward()
+    assert guess.grad[0].all() and not guess.grad[1:].any()
+
+
 def test_a_graph_of_a_batch_that_fails_harms_no_other():
     values = torch.tensor([[[1.0]], [[-1.0]]], dtype=F64, requires_grad=True)
     graph = factor.Graph(batch=2)
