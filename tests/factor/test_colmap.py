@@ -122,7 +122,9 @@ def test_the_command_refines_what_colmap_s_adjuster_does(tmp_path, name, cameras
     ours.update_point_3d_errors()
     assert errors == pytest.approx([point.error for point in ours.points3D.values()])
     pycolmap.bundle_adjustment(model, pycolmap.BundleAdjustmentOptions(print_summary=False))
-    assert cost_of(ours) == pytest.approx(cost_of(model), rel=1e-3)
+    # COLMAP fits some noise with a pole of each rational lens, which our prior rules out.
+    pole = 2.5 * len(model.cameras) * (name == "FULL_OPENCV")
+    assert cost_of(ours) == pytest.approx(cost_of(model), rel=1e-3, abs=pole)
 
 
 @pytest.mark.parametrize(("refine", "changed"), [([], []), (["principal-point"], [1, 2])])
