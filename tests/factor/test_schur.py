@@ -169,6 +169,22 @@ def test_the_bits_are_the_same_on_any_number_of_threads(name, monkeypatch):
     assert found[0].cost == pytest.approx(graph.optimize().cost, rel=1e-8)
 
 
+def test_conjugate_gradients_learn_from_the_earlier_steps(monkeypatch):
+    graph, products, times = Scene(cameras=12, points=600).graph(), [], passes.Complement.times
+
+    def counted(self, x):
+        products[-1] += 1
+        return times(self, x)
+
+    monkeypatch.setattr(passes.Complement, "times", counted)
+    for share in (0, 0.5):
+        monkeypatch.setattr(schur, "_RECYCLED", share)
+        products.append(0)
+        result = graph.optimize(elimination="iterative-schur")
+        assert result.converged and result.cost == pytest.approx(graph.optimize().cost, rel=1e-9)
+    assert products[1] < 0.6 * products[0]
+
+
 def ring(cameras, points, arc):
     """Only the structure counts: each point is seen by three cameras among `arc` neighbours."""
     graph, random = factor.Graph(), np.random.default_rng(0)

@@ -32,6 +32,8 @@ _USUAL_PRODUCTS, _MOST_PRODUCTS = 40, 5000
 # A step's remainder, as a share of its gain: the gain's share of the cost, within these bounds. Far
 # from a minimum a rough step does as well. The step that decides convergence has to be exact.
 _EXACT, _ROUGH = 1e-6, 1e-3
+# Recycled directions may have this share of the Jacobian's entries. Each is read four times a product.
+_RECYCLED = 0.1
 # A random vector's squared length along any one direction is below this once in a thousand draws.
 _RECOVERED = 1e-6
 # Reported as the weakest pivot if such a vector is not recovered: small, but not short of digits.
@@ -72,30 +74,48 @@ class _Dense(_System):
 
 
 class _Iterative(_System):
-    """Preconditioned by the clusters' own blocks. `most` is how many products a solve may take."""
+    """Preconditioned by the clusters' own blocks. `most` is how many products a solve may take.
+
+    Attributes:
+        earlier: the directions and images of the last steps' iterations, as `recycling` takes them.
+    """
 
     def __init__(
         self, complement: schur.Complement, labels: np.ndarray, parts: int, most: int
     ) -> None:
         super().__init__(complement)
+        self.earlier: list[np.ndarray] = []
+        self._entries = 2 * int(complement.plan.tracks.layout.spans.sum())
         self._labels, self._parts, self._most = labels, parts, most
         self._inverse, self.pivots = conjugate_gradients.block_inverse(
             complement.plan.bounds, complement.blocks, complement.added
         )
 
     def solve(self, right: np.ndarray) -> np.ndarray:
-        return self.solve_for_step(right, np.full(self._parts, np.inf))[0]
+        iteration = self._iteration(right)
+        self._run(iteration, np.inf)
+        return iteration.x
 
     def solve_for_step(self, right: np.ndarray, cost: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As exactly as is worth while at each part's `cost`. With it, the parts that fell short."""
-        iteration = self._iteration(right)
+        # Directions that span several parts would tie their systems together.
+        room = 0 if self._labels.any() else _RECYCLED * self._entries // (len(right) + 1)
+        iteration = self._iteration(right, int(room))
+        stalled = self._run(iteration, cost)
+        if iteration.directions:
+            self.earlier = [*self.earlier, np.stack(iteration.directions, 1)]
+            while sum(x.shape[1] for x in self.earlier) > room:
+                del self.earlier[0]
+        return iteration.x, stalled
 
+    def _run(
+        self, iteration: conjugate_gradients.Iteration, cost: np.ndarray | float
+    ) -> np.ndarray:
         def is_done() -> np.ndarray:
             share = np.clip(np.nan_to_num(iteration.gain / cost), _EXACT, _ROUGH)
             return iteration.remainder <= share * iteration.gain
 
-        stalled = iteration.run(is_done, self._most)
-        return iteration.x, stalled
+        return iteration.run(is_done, self._most)
 
     def loses_a_direction(self, free: np.ndarray) -> np.ndarray:
         """The parts in which a random vector is not found again from its product."""
@@ -117,9 +137,10 @@ class _Iterative(_System):
     def _times(self, x: np.ndarray) -> np.ndarray:
         return self.complement.times(x) + self.complement.added * x
 
-    def _iteration(self, right: np.ndarray) -> conjugate_gradients.Iteration:
+    def _iteration(self, right: np.ndarray, room: int = 0) -> conjugate_gradients.Iteration:
+        precondition = conjugate_gradients.recycling(self._inverse.dot, self.earlier)
         return conjugate_gradients.Iteration(
-            self._times, self._inverse.dot, right, self._labels, self._parts
+            self._times, precondition, right, self._labels, self._parts, room
         )
 
 
@@ -226,6 +247,9 @@ class IterativeSchur(_Schur):
         spent: LinearSolver | None = None,
     ) -> None:
         super().__init__(problem, evaluation, damping)
+        if isinstance(spent, IterativeSchur):
+            for system, last in zip(self._systems, spent._systems, strict=True):
+                system.earlier = last.earlier
         found = [
             system.solve_for_step(system.complement.reduced_gradient, cost)
             for system, cost in zip(self._systems, problem.cost_by_part(evaluation), strict=True)

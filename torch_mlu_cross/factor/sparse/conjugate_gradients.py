@@ -1,11 +1,12 @@
 """Preconditioned conjugate gradients, for a matrix whose diagonal blocks are independent systems."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import scipy.sparse
 
 from .block_rows import starts_of
+from .compiled import one_blas_thread
 
 Operator = Callable[[np.ndarray], np.ndarray]
 
@@ -17,6 +18,7 @@ class Iteration:
         gain: for each system `right' x`, which rises to its value at the solution.
         remainder: `r' M^-1 r` for its residual r. What `gain` still lacks is at most this over the
             least eigenvalue of the preconditioned matrix.
+        directions: the first `room`, each with its image and scaled to a product of 1 with that.
     """
 
     def __init__(
@@ -26,7 +28,9 @@ class Iteration:
         right: np.ndarray,
         labels: np.ndarray,
         count: int,
+        room: int = 0,
     ) -> None:
+        self.directions, self._room = list[np.ndarray](), room
         self._times, self._precondition, self._labels = times, precondition, labels
         self.x, self.gain = np.zeros(len(right)), np.zeros(count)
         self._residual, self._direction = right, precondition(right)
@@ -44,6 +48,8 @@ class Iteration:
             # Rounding can leave none along a direction that the matrix hardly resists.
             broken |= going & ~(curvature > 0)
             going &= ~broken
+            if len(self.directions) < self._room and going[0]:
+                self.directions.append(np.stack([self._direction, image]) / np.sqrt(curvature[0]))
             self._advance(image, np.where(going, self.remainder / curvature, 0.0), going)
         return going | broken
 
@@ -58,6 +64,29 @@ class Iteration:
         self.remainder = self.dot(self._residual, preconditioned)
         kept = np.where(going, self.remainder / before, 0.0)
         self._direction = preconditioned + kept[self._labels] * self._direction
+
+
+def recycling(precondition: Operator, earlier: Sequence[np.ndarray]) -> Operator:
+    """`precondition` improved by the `directions` of `earlier` iterations, on a matrix like this one.
+
+    Most of an iteration goes into finding a few weak directions, such as all cameras moving against
+    the one that is held, and those hardly change from step to step. With directions P and their
+    images Q, the BFGS update (I - P Q') H (I - Q P') + P P' inverts the matrix along P. It is
+    positive definite however the matrix has changed.
+    """
+
+    def improved(residual: np.ndarray) -> np.ndarray:
+        weights = []
+        with one_blas_thread():
+            for directions, images in reversed(earlier):
+                weights.append(directions @ residual)
+                residual = residual - weights[-1] @ images
+            x = precondition(residual)
+            for directions, images in earlier:
+                x = x + (weights.pop() - images @ x) @ directions
+        return x
+
+    return improved if earlier else precondition
 
 
 def block_inverse(
