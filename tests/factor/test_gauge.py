@@ -144,3 +144,16 @@ def test_an_error_says_which_motion_is_free(known, free):
         graph.add(factor.gps(graph.poses[fixes], scene.cameras.t[fixes]))
     with pytest.raises(UnderconstrainedError, match=f"What is free: {free}$"):
         graph.optimize()
+
+
+def test_dynamics_are_tried_for_a_symmetry_only_if_their_poses_could_float(monkeypatch):
+    from torch_mlu_cross.factor.solver import symmetry
+
+    graph = factor.Graph()
+    x, u = graph.add_poses(3, dim=2), graph.add_vectors(2, dim=1)
+    graph.constrain(factor.dynamics(lambda x, u: x + Pose(u, u.repeat(2)), x[:-1], u, x[1:]))
+    graph.add(factor.prior(u, [0.1]))
+    assert "held pose 0" in graph.optimize().notes[0]
+    graph.add(factor.gps(x, [[0, 0], [1, 1], [2, 2]]))
+    monkeypatch.delattr(symmetry, "by_trial")
+    assert not graph.optimize().notes

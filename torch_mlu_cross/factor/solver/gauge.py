@@ -13,7 +13,7 @@ import torch
 from ..errors import listed
 from ..manifolds.protocol import Motion, Space
 from ..model.feed import take
-from ..model.model import Symmetry
+from ..model.model import ABSOLUTE, Symmetry
 from ..model.reuse import bytes_of
 from ..model.table import State
 from ..problem.batch import FactorBatch
@@ -117,16 +117,32 @@ def _with_symmetries(problem: Problem, state: State, exactly: bool) -> Problem:
         return problem
     dims = {space.world_dim for space in state if space.anchors and space.world_dim}
 
-    def tried(batch: FactorBatch) -> FactorBatch:
+    def tried(batch: FactorBatch, own: np.ndarray) -> FactorBatch:
         def find() -> Symmetry:
             return symmetry.by_trial(batch, state, dims, exactly)
 
-        # With no world to move with, the values have no say.
-        place = bytes_of([state[space] for space in set(batch.spaces) if dims])
-        found = find() if place is None else batch.derived(f"trial {exactly}", (dims, place), find)
+        frames = own[:, [bool(space.anchors) for space in batch.spaces]]
+        if batch.hard and frames.shape[1] > 1 and _pinned_outright(problem)[frames].all():
+            # As for a controller's dynamics. A trial could change nothing, and outlasts the solve.
+            found = ABSOLUTE
+        else:
+            # With no world to move with, the values have no say.
+            place = bytes_of([state[space] for space in set(batch.spaces) if dims])
+            name = f"trial {exactly}"
+            found = find() if place is None else batch.derived(name, (dims, place), find)
         return batch.derived("with symmetry", found, lambda: replace(batch, symmetry=found))
 
-    return replace(problem, batches=[b if b.model.symmetry else tried(b) for b in problem.batches])
+    batches = [b if b.model.symmetry else tried(b, own) for b, own in problem.with_columns()]
+    return replace(problem, batches=batches)
+
+
+def _pinned_outright(problem: Problem) -> np.ndarray:
+    """The block columns that are fixed, or that a built-in factor such as a prior needs still."""
+    pinned = problem.structure.fixed.copy()
+    for batch, own in problem.with_columns():
+        if batch.model.symmetry == ABSOLUTE and batch.muted is None:
+            pinned[own] = True
+    return pinned
 
 
 def _find_pieces(problem: Problem, live: list[Any]) -> Pieces:
