@@ -11,6 +11,7 @@ demo: $(INSTALLED)
 	$(BIN)/torch-mlu-cross bench --quick
 	$(BIN)/python examples/pose_graph.py
 	$(BIN)/torch-mlu-cross solve out/sphere.g2o --plot out/sphere.png
+	$(BIN)/python examples/robot.py
 	$(BIN)/python examples/sweep.py
 	$(BIN)/python examples/sweep.py
 

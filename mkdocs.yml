@@ -56,6 +56,7 @@ nav:
       - false-measurements.md
       - graph-files.md
       - cameras.md
+      - imu.md
       - robotics.md
       - constraints.md
       - control.md
@@ -77,5 +78,6 @@ nav:
   - See the figures:
       - op-benchmark.md
       - factor-benchmark.md
+      - robotics-benchmark.md
       - cameras-benchmark.md
       - control-benchmark.md

@@ -6,9 +6,11 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 
-def parse(description: str, name: str, size: int, size_is: str) -> argparse.Namespace:
+def parse(
+    description: str, name: str, size: int, size_is: str, suffix: str = ".png"
+) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
-    parser.add_argument("--output", type=Path, default=Path(f"out/{name}.png"))
+    parser.add_argument("--output", type=Path, default=Path(f"out/{name}{suffix}"))
     parser.add_argument("--size", type=int, default=size, help=f"{size_is} (default: %(default)s)")
     return parser.parse_args()
 

@@ -48,6 +48,15 @@ def test_arm(tmp_path):
     assert clearance > 0.01 and miss < 1e-9 and speed == 1
 
 
+def test_robot(tmp_path):
+    printed = run_python("examples/robot.py", "--size", 2, "--output", tmp_path / "a.gif").stdout
+    miss, clearance, error = numbers(r"ended (\S+) m .* of (\S+) m .* of (\S+) m", printed)
+    assert miss < 0.15 and clearance > 0.1 and error < 0.2
+    assert "other starts led clear" in printed and "top speed 0.800" in printed
+    assert all(f"\n{part} " in printed for part in ("smoother", "planner", "controller"))
+    assert (tmp_path / "a.gif").read_bytes().startswith(b"GIF")
+
+
 def test_quadrotor(tmp_path):
     printed = run_example("quadrotor", 70, tmp_path)
     violation, miss = numbers(r"violation (\S+); final miss (\S+)", printed)

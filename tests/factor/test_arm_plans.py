@@ -313,3 +313,14 @@ def test_plans_that_are_called_feasible_are_clear_of_the_exact_shapes(hard):
 def test_mistakes_are_named(wrong, message):
     with pytest.raises(GraphError, match=message):
         Arm(np.eye(3)[:2], np.eye(3)[:2], **wrong)
+
+
+def test_a_map_that_is_written_to_in_place_is_seen_by_the_next_solve():
+    grid = ball([0.1, 1.5], 0.4)[1]
+    graph, x = straight_plan([-1.5, 0], [1.5, 0])
+    graph.constrain(factor.collision(x[:-1], x[1:], grid, margin=0.1))
+    straight = graph.optimize()
+    grid.values.copy_(ball([0.1, 0.1], 0.4)[1].values)
+    bent = graph.optimize(straight, initialize=True)
+    assert straight.clearance == pytest.approx(1.1, abs=0.01) and bent[x][:, 1].min() < -0.35
+    assert bent.clearance == pytest.approx(0.1, abs=0.01)

@@ -78,6 +78,7 @@ FACTORS = {
     "joints": lambda x: factor.joint_limits(
         x, [-0.3, -math.inf, 0], [0.3, 0, math.inf], margin=0.1
     ),
+    "one limit for all": lambda x: factor.joint_limits(x, -math.inf, torch.tensor(0.2)),
     "speed": lambda x: factor.speed_limit(x, 0.5, margin=0.1),
     "rates": lambda x: factor.speed_limit(x, [0.2, 0.3, 0.4], margin=0.1, each=True),
     "reach": lambda x: factor.reach(x, ARM, [1, 0, 1]),
@@ -158,6 +159,7 @@ def test_an_obstacle_that_falls_between_the_samples_is_still_reported():
     ("make", "message"),
     [
         (lambda x: factor.collision(x, x, ball([0, 0], 1)[1], margin=0.1), "has 4 entries, not 6"),
+        (lambda x: factor.collision(x, x, ball([0] * 3, 1)[1], -1, margin=0), "a radius of 0 or"),
         (lambda x: factor.smoothness(x, x, 0), "must be positive"),
         (lambda x: factor.joint_limits(x, [0] * 3, [0.1] * 3, margin=0.1), "two margins"),
         (lambda x: Arm([[0, 0, 0]], [[1, 0, 0]]), "direction of an axis"),

@@ -56,6 +56,8 @@ def collision(
         sparse = Body(body, counts_along(body, spacing), body.radius)
         gaps: Gaps = ArmToObstacles.of(grid, sparse)
         checked: Gaps = ArmToObstacles.of(grid, _covering(body, 0.5 * grid.cell))
+    elif not 0 <= body < math.inf:
+        raise GraphError(f"collision: body must be an Arm or a radius of 0 or more, not {body!r}")
     else:
         gaps = checked = RoundRobot(grid, float(body))
     depth = _Depth(gaps, float(margin), samples)

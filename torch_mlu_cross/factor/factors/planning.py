@@ -39,13 +39,14 @@ def smoothness(
 
 
 def joint_limits(state: VariablesLike, lower: Any, upper: Any, *, margin: float = 0.0) -> Factors:
-    """Keeps positions `margin` inside their bounds, each (..., positions). A bound may be infinite.
+    """Keeps positions `margin` inside their bounds, each a number or (..., positions).
 
-    The residual is by how much they are not. A penalty always yields a little, so it needs a margin.
-    As a constraint it needs none, and has an entry for each lower bound and then for each upper one.
+    A bound may be infinite. The residual is by how much they are not inside. A penalty always yields a
+    little, so it needs a margin. As a constraint it needs none, and has an entry for each lower bound
+    and then for each upper one.
     """
     size = positions_in(state, "joint_limits")
-    data = {"lower": (_finite(lower), (size,)), "upper": (_finite(upper), (size,))}
+    data = {"lower": _limits(lower, (size,)), "upper": _limits(upper, (size,))}
     factors = Factors(_JOINT_LIMITS, [state], size, {**data, "margin": (margin, ())})
     low, high = (as_float_tensor(x, "a limit") for x, _ in data.values())
     if not (high - low >= 2 * margin).all() or margin < 0:
@@ -64,7 +65,7 @@ def speed_limit(
     then for each one's upper.
     """
     size = positions_in(state, "speed_limit")
-    data = {"maximum": (_finite(maximum), (size,) if each else ()), "margin": (margin, ())}
+    data = {"maximum": _limits(maximum, (size,) if each else ()), "margin": (margin, ())}
     if not (as_float_tensor(maximum, "maximum") > margin).all() or margin < 0:
         raise GraphError("speed_limit: the maximum must exceed the margin, which is 0 or more")
     return Factors(_RATE_LIMITS if each else _SPEED_LIMIT, [state], size if each else 1, data)
@@ -100,13 +101,14 @@ def positions_in(state: VariablesLike, name: str, *others: VariablesLike) -> int
     return space.size // 2
 
 
-def _finite(limit: Any) -> Any:
-    """Plain numbers stay so, and have no say in the graph's dtype."""
-    tensor = as_float_tensor(limit, "a limit")
-    if not tensor.isinf().any():
-        return limit
-    tensor = tensor.clamp(-_NO_LIMIT, _NO_LIMIT)
-    return tensor if isinstance(limit, Tensor) or tensor.requires_grad else tensor.tolist()
+def _limits(given: Any, shape: tuple[int, ...]) -> tuple[Any, tuple[int, ...]]:
+    """As a datum that ends in `shape`. Plain numbers stay so, and have no say in the graph's dtype."""
+    tensor = as_float_tensor(given, "a limit")
+    if tensor.isinf().any():
+        tensor = tensor.clamp(-_NO_LIMIT, _NO_LIMIT)
+    if shape and not tensor.dim():
+        tensor = tensor.expand(shape)
+    return tensor if isinstance(given, Tensor) or tensor.requires_grad else tensor.tolist(), shape
 
 
 def _smoothness(state: Tensor, next_state: Tensor, dt: Tensor, density: Tensor) -> Tensor:
