@@ -3,14 +3,18 @@
 import dataclasses
 import enum
 import functools
+import importlib
 import random
+import shutil
 import sys
 import threading
 import types
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
+import scipy.sparse
 import torch
 
 from torch_mlu_cross import tensor_orch as orch
@@ -111,6 +115,24 @@ INDIRECT = {
     "a used single dispatch": "f = functools.singledispatch(lambda x: N)\nf(1)",
     "a gradient": "w = torch.ones(1, requires_grad=True)\n(N * w).backward()\nf = lambda: w.grad",
     "a tensor's attribute": "w = torch.ones(1)\nw.k = N\nf = lambda: w.k",
+    "an annotation": "def f(x: tuple[(int,) * N]): pass",
+    "an annotation as text": "A = [int, str][N - 1]\ndef f(x: 'list[A]'): pass",
+    "a field's type": "@dataclasses.dataclass\nclass f: x: [int, str][N - 1]",
+    "a dunder of a class": "class f: __constants__ = [N]",
+    "a dunder class method": "class f: __init_subclass__ = classmethod(lambda cls: N)",
+    "a dunder of a function": "def f(): pass\nf.__version__ = N",
+    "a docstring that is read": "def g(): 'N'\ndef f(): return g.__doc__",
+    "a Numba option": "import numba\nf = numba.njit(fastmath=N == 1)(lambda x: x)",
+    "a Numba signature": "import numba\nf = numba.njit('f{}(f8)'.format(4 * N))(lambda x: x)",
+    "a Numba ufunc": "import numba\nf = numba.vectorize(['f{}(f8)'.format(4 * N)])(lambda x: x)",
+    "a wrapper's option": "import numpy\nf = numpy.vectorize(abs, otypes='if'[N - 1])",
+    "state that is not pickled": "class A: __getstate__ = lambda _: 0\na = A()\na.v = N\nf = lambda: a",
+    "a slot that is not": "class A: __slots__, __reduce__ = 'v', lambda _: (A, ())\n"
+    "a = A()\na.v = N\nf = lambda: a",
+    "an array's attribute": "import numpy\nclass A(numpy.ndarray): pass\n"
+    "a = numpy.ones(1).view(A)\na.v = N\nf = lambda: a",
+    "a dispatching method": "class A:\n g = functools.singledispatchmethod(lambda _, x: 0)\n"
+    " g.register(int, lambda _, x: N)\nf = A().g",
     "sets in a cycle": "class A: pass\na, b = A(), A()\na.s, b.s, b.v = {b}, {a}, N\nf = lambda: a",
 }
 
@@ -295,3 +317,123 @@ def test_settings_that_can_change_a_result_are_in_the_key():
     torch.set_default_dtype(torch.float32)
     with use_backend("cpu"):
         assert len(set(keys)) == 5 and node.key == keys[0]
+
+
+def tables():
+    """All differ."""
+    base = pandas.DataFrame({"a": [1.0, 2], "b": [3.0, 4], "c": ["x", None]})
+    noted, dated = base.copy(), base.assign(c=pandas.to_datetime([0, 1], utc=True))
+    noted.attrs["unit"] = "m"
+    return [
+        *(base, noted, dated, base[["b", "a", "c"]], base.iloc[::-1], base["a"], base["b"]),
+        *(base.astype({"a": kind}) for kind in ("f4", "Float64", "category", object)),
+        *(base.set_index(names) for names in ("a", ["a", "b"], ["b", "a"])),
+        base.rename_axis("row"),
+        base.assign(c=["x", "y"]),
+        dated.assign(c=dated["c"].dt.tz_convert("+01:00")),
+    ]
+
+
+def test_equal_tables_have_one_key_however_they_were_built():
+    keys = list(map(key, tables()))
+    assert len(set(keys)) == len(keys) and keys == [key(table.copy()) for table in tables()]
+    grown = pandas.DataFrame({"a": [1.0, 2]})
+    grown["b"], grown["c"] = [3.0, 4], ["x", None]
+    grown.describe()
+    assert key(grown) == keys[0] == key(pandas.concat([grown[:1], grown[1:]], ignore_index=True))
+
+
+@pytest.mark.parametrize("form", ["csr", "csc", "coo", "bsr", "dia", "lil", "dok"])
+def test_equal_sparse_matrices_have_one_key_however_they_were_used(form):
+    matrix = scipy.sparse.csr_array(np.eye(3)).asformat(form)
+    before = key(matrix)
+    matrix.sum(), matrix @ matrix, getattr(matrix, "has_canonical_format", None)
+    assert key(matrix) == key(matrix.copy()) == before != key(2 * matrix)
+
+
+def test_using_a_compiled_function_does_not_change_its_key():
+    compiled = importlib.import_module("numba").njit(lambda x: x)
+    assert (key(compiled), compiled(1))[0] == key(compiled)
+
+
+def test_unpickled_state_that_cannot_be_read_has_no_key_unless_it_is_ignored():
+    class Reader:
+        def __getstate__(self):
+            return {}
+
+    reader = Reader()
+    reader.lock, reader.rows = threading.Lock(), (row for row in "ab")
+    with pytest.warns(UserWarning, match="rows is a generator"):
+        assert Node(repr, reader).key is None
+    assert Node(orch.define(ignore="rows")(repr), reader).key
+    # A type that is only named need not be readable.
+    Reader.rows = reader.rows
+    exec("def f(x: Reader): pass", names := {"Reader": Reader})
+    assert Node(names["f"]).key
+
+
+def test_a_library_on_the_path_is_known_by_its_version(monkeypatch):
+    for folder, record in (("installed", "RECORD"), ("checkout", "SOURCES.txt")):
+        info = Path(folder, f"{folder}_lib-1.0.dist-info")
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {folder}_lib\nVersion: 1.0\n")
+        (info / record).write_text(f"{folder}_lib.py,,\n")
+        Path(folder, f"{folder}_lib.py").write_text(
+            "import threading\nlock = threading.Lock()\ndef f(): return lock.locked()"
+        )
+        monkeypatch.syspath_prepend(Path(folder).absolute())
+    installed, checkout = (importlib.import_module(f"{x}_lib") for x in ("installed", "checkout"))
+    del sys.modules["checkout_lib"]
+    assert [orch.define(lambda: installed.f())().run().computed for _ in range(2)] == [1, 0]
+    del sys.modules["installed_lib"]
+    with pytest.warns(UserWarning, match="lock is a lock"):
+        assert Node(checkout.f).key is None
+
+
+def test_the_users_own_extension_module_is_known_by_its_file(monkeypatch):
+    built = Path(importlib.import_module("xxhash._xxhash").__file__)
+    monkeypatch.syspath_prepend(Path().absolute())
+    copy = Path(shutil.copy(built, "."))
+    module = importlib.import_module("_xxhash")
+    before = Node(lambda: module.xxh32()).key
+    copy.unlink(), copy.write_bytes(b"rebuilt")
+    assert before != Node(lambda: module.xxh32()).key
+    del sys.modules["_xxhash"]
+
+
+@orch.define
+@functools.singledispatch
+def measure(x, scale=1):
+    return scale * len(x)
+
+
+@measure.register
+def _(x: int, scale=1):
+    return scale * x
+
+
+class Scaler:
+    def __init__(self, gain):
+        self.gain = gain
+
+    @orch.define
+    def times(self, x):
+        return self.gain * x
+
+    @functools.singledispatchmethod
+    def size(self, x):
+        return self.gain * len(x)
+
+    @size.register
+    def _(self, x: int):
+        return self.gain * x
+
+    defined_size = orch.define(size)
+
+
+def test_dispatching_functions_and_methods_can_be_defined(anywhere):
+    x, scaler = Dim("x", {"number": 3, "text": "ab"}), Scaler(10)
+    nodes = [measure(x=x, scale=10), orch.define(scaler.size)(x), scaler.defined_size(x=x)]
+    nodes.append(scaler.times(Dim("x", [3, 2])))
+    assert [result.tensor.tolist() for result in anywhere.run(nodes)] == [[30, 20]] * 4
+    assert Scaler(1).times(1).node().key != Scaler(2).times(1).node().key

@@ -54,3 +54,35 @@ def test_a_saved_cache_still_hits(saved_sweep, monkeypatch):
     result = orch.Runtime(".").run(saved_sweep.sweep())
     assert (result.hits, result.computed) == (2, 0)
     assert result.tensor.tolist() == list(EXPECTED.values())
+
+
+@pytest.fixture
+def saved_kinds(monkeypatch):
+    monkeypatch.syspath_prepend(SAVED)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0+cpu"))
+    Path("data").write_text("7")
+    yield importlib.import_module("saved_kinds")
+    del sys.modules["saved_kinds"]
+
+
+def hits_and_values(nodes):
+    return [(result.hits, result.sel()) for result in map(orch.Runtime(".").run, nodes)]
+
+
+@needs_its_bytecode
+def test_its_cells_hit_unless_their_keys_missed_something(saved_kinds):
+    shutil.copy(SAVED / "kinds.sqlite3", "tensor_orch.sqlite3")
+    for again in (0, 1):
+        assert hits_and_values(saved_kinds.sound()) == [(1, 8), (1, 6), (1, 7)]
+        assert hits_and_values(saved_kinds.unsound()) == [(again, 5), (again, 3), (again, 4)]
+    # The former key does not see this edit.
+    saved_kinds.annotated.__annotations__["return"] = float
+    assert hits_and_values(saved_kinds.sound())[0] == (0, 8)
+
+
+@needs_its_bytecode
+def test_a_cache_of_format_2_still_hits(saved_kinds):
+    shutil.copy(SAVED.with_name("format_2") / "tensor_orch.sqlite3", ".")
+    # The one left out names this package, which a key knows by its source.
+    nodes = [*saved_kinds.sound()[::2], *saved_kinds.unsound()]
+    assert hits_and_values(nodes) == [(1, 8), (1, 7), (1, 5), (1, 3), (1, 4)]

@@ -1,5 +1,6 @@
 """`define`: makes a function's calls lazy."""
 
+import dataclasses
 import functools
 import inspect
 import math
@@ -9,7 +10,7 @@ from typing import Any, overload
 
 from ..errors import SweepError
 from ..physical.calls import Task
-from . import config, nesting
+from . import config, dispatching, nesting
 from .tensor_node import TensorNode
 
 
@@ -25,7 +26,8 @@ class Function(Task):
     def __init__(self, task: Task, reduce: tuple[str, ...]) -> None:
         functools.update_wrapper(self, task.function, updated=())
         vars(self).update(vars(task), _reduce=reduce)
-        config.register(self._name, self.function)
+        if callable(self.function):
+            config.register(self._name, self.function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> TensorNode:
         try:
@@ -38,10 +40,25 @@ class Function(Task):
         # By name where that is possible, so that the spelling of a call does not change its key.
         kinds = {bound.signature.parameters[name].kind for name in bound.arguments}
         by_position = kinds & {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.VAR_POSITIONAL}
+        if dispatching.is_dispatching(self.function):
+            by_position = kinds
         keys: Iterable[str | int] = range(len(bound.args)) if by_position else bound.arguments
         inputs = dict([*zip(keys, bound.args, strict=False), *bound.kwargs.items()])
         node = TensorNode(self, inputs, self._reduce)
         return node if condition is None else node.where(condition)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> "Function":
+        """A method is bound to its instance, which is then part of its key."""
+        if instance is None or not dispatching.is_method(self.function):
+            return self
+        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(Task)}
+        bound = self.function.__get__(instance, owner)
+        return Function(Task(**options | {"function": bound}), self._reduce)
+
+    @property
+    def register(self) -> Callable[..., Any]:
+        """That of a `functools.singledispatch` function, to add a case to it."""
+        return self.function.register  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:
         return f"<defined function {self._name}>"
@@ -107,7 +124,7 @@ def define(
         declared, needs["_skip_failed"] = (*declared, "skip_failed"), True
 
     def decorate(function: Callable[..., Any]) -> Function:
-        if not callable(function):
+        if not (callable(function) or isinstance(function, functools.singledispatchmethod)):
             raise SweepError(
                 f"define takes a function, and its options by keyword; got {function!r}"
             )

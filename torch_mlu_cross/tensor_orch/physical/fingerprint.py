@@ -10,6 +10,7 @@ import sys
 import types
 import typing
 from collections.abc import Iterator
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -166,11 +167,13 @@ class Walk:
         elif kind is types.BuiltinFunctionType:
             self._library(value.__module__ or "builtins", value.__qualname__)
             self.add(None if isinstance(value.__self__, types.ModuleType) else value.__self__)
+            self._extension(sys.modules.get(value.__module__))
         elif isinstance(value, Task):
             self._task(value)
         elif id(value) in GLOBAL_GENERATORS:
             self._class(kind)
-        elif isinstance(value, functools.partial):
+        # From Python 3.14, a dispatching method is an object that holds its instance.
+        elif isinstance(value, functools.partial) or kind.__name__ == "_singledispatchmethod_get":
             self._object(value)
         elif self._is_library(kind.__module__) and "__wrapped__" in dir(value):
             self._items("wrapper", (kind, value.__wrapped__))
@@ -320,6 +323,13 @@ class Walk:
         wanted = [*(reach.names if reach else _ordinary(members)), "__getattr__"]
         self._outside({name: members[name] for name in wanted if name in members}, reach)
         self._extra({} if reach else _dunders(members))
+        self._extension(module)
+
+    def _extension(self, module: types.ModuleType | None) -> None:
+        """A module that the user has compiled counts by its file."""
+        file = getattr(module, "__file__", None) or ""
+        if file.endswith(tuple(EXTENSION_SUFFIXES)) and not self._is_library_file(file):
+            self._extra({"__file__": File(file)})
 
     def _annotations(self, owner: Any, outside: dict[str, Any]) -> None:
         """With the globals that those written as text name. One that cannot be read counts by name."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ...errors import SweepError
+from .. import dispatching
 from ..tensor_node import TensorNode
 from . import documents, parameters, references
 from .declarations import Path
@@ -259,7 +260,7 @@ def register(name: str, function: Callable[..., Any]) -> None:
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     try:
-        return inspect.signature(function)
+        return dispatching.signature(function)
     except ValueError:  # Most of torch's own functions have none.
         return inspect.signature(lambda *args, **kwargs: None)
 
