@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import operator
 import sys
 import types
 from collections.abc import Hashable, Iterable, Mapping
@@ -20,6 +21,7 @@ from torch import Tensor
 
 from ..._reach import reach
 from ..._torch_internals import OP_TYPES
+from .places import Places
 
 # With more to look at, tracing again is as quick.
 _MOST_OBJECTS = 20_000
@@ -71,9 +73,34 @@ _sealed: dict[Any, Captures] = {}
 
 def captures(function: Any) -> Captures | None:
     """Of a function, or of a tuple of them. None if some state cannot be seen, such as a clock's."""
+    return _captures(function)[0]
+
+
+class Watch:
+    """The `captures` of the same functions time after time. A copy has to start afresh."""
+
+    def __init__(self) -> None:
+        self._last: tuple[tuple[Any, ...], Captures | None, Places | None] = (), None, None
+
+    def captures(self, functions: tuple[Any, ...]) -> Captures | None:
+        before, found, places = self._last
+        is_same = len(before) == len(functions) and all(map(operator.is_, before, functions))
+        if not (found and is_same and (places is None or places.are_unchanged())):
+            found, places = _captures(functions)
+            if places:
+                places.remember()
+            self._last = functions, found, places
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watch, ()
+
+
+def _captures(function: Any) -> tuple[Captures | None, Places | None]:
+    """With the places that were read, unless none of those can change."""
     try:
         if known := _sealed.get(function):
-            return known
+            return known, None
     except TypeError:  # It has no hash.
         pass
     walk = _Walk()
@@ -81,13 +108,23 @@ def captures(function: Any) -> Captures | None:
         walk.add(function)
         walk.finish()
     except (_HiddenStateError, RecursionError):
-        return None
+        return None, None
     found = Captures(tuple(walk.key), walk.tensors)
     if walk.is_frozen:
         if len(_sealed) >= _MOST_SEALED:
             _sealed.clear()
         _sealed[function] = found
-    return found
+    return found, None if walk.is_frozen else walk.places
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    layout = tensor.stride() if tensor.layout == torch.strided else tensor.layout
+    return tensor.shape, layout, tensor.dtype, tensor.device, tensor.requires_grad
+
+
+def _contents(array: np.ndarray) -> tuple[Any, ...]:
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return array.shape, array.dtype, xxhash.xxh3_128_digest(content)
 
 
 def _is_frozen(value: Any, kind: type) -> bool:
@@ -140,7 +177,10 @@ def _is_pure(module: Any) -> bool:
 
 
 class _Walk:
+    """Whatever it reads that could change, it lists in `places`."""
+
     def __init__(self) -> None:
+        self.places = Places()
         self.key: list[Any] = []
         self.tensors: list[Tensor] = []
         self.is_frozen = True
@@ -164,6 +204,7 @@ class _Walk:
                 raise _HiddenStateError
             self._seen[id(value)] = len(self._seen), value
             self.key.append(kind)
+            self.places.objects.append(value)
             self.is_frozen = self.is_frozen and _is_frozen(value, kind)
             self._reference(value, kind)
 
@@ -180,18 +221,23 @@ class _Walk:
                     if name in self._names or not name.startswith(("__", "_abc_")):
                         self.key += number, name
                         self.add(members[name])
+        for members, _, is_library in self._lazy:
+            if self._reads_any and not is_library:
+                self.places.containers.append(members)
+            else:
+                self.places.names.append((members, self._names))
 
     def _reference(self, value: Any, kind: type) -> None:
         if kind is types.FunctionType:
             self._function(value)
         elif isinstance(value, Tensor):
-            layout = value.stride() if value.layout == torch.strided else value.layout
-            self.key += value.shape, layout, value.dtype, value.device, value.requires_grad
+            self.key += _layout(value)
+            self.places.measures.append((_layout, value))
             self.tensors.append(value)
-            self._members(vars(value))
+            self._members(self._whole(value, "__dict__"))
         elif kind is np.ndarray and not value.dtype.hasobject:
-            content = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
-            self.key += value.shape, value.dtype, xxhash.xxh3_128_digest(content)
+            self.key += _contents(value)
+            self.places.measures.append((_contents, value))
         elif isinstance(value, types.ModuleType):
             self._module(value)
         elif kind is types.MethodType:
@@ -214,17 +260,19 @@ class _Walk:
         if not kind.is_transparent:
             raise _HiddenStateError
         if isinstance(value, _CONTAINERS):
+            self.places.containers.append(value)
             self._items(value)
             if isinstance(value, dict):
                 self._items(value.values())
         if kind.slots:
-            self._items([getattr(value, name, None) for name in kind.slots])
+            self._items([self._attribute(value, name) for name in kind.slots])
         if kind.own:
             self._class(type(value), is_called=False)
-        members = getattr(value, "__dict__", None)
-        if members is not None and kind.is_lazy:
-            self._lazy.append((members, set(), False))
-        elif members:
+        if not hasattr(value, "__dict__"):
+            return
+        if kind.is_lazy:
+            self._lazy.append((self._attribute(value, "__dict__"), set(), False))
+        elif members := self._whole(value, "__dict__"):
             self._members(members)
 
     def _class(self, cls: type, is_called: bool) -> None:
@@ -234,6 +282,7 @@ class _Walk:
         for base in kind.own:
             # Python calls the special methods unnamed, and a library may call any of a subclass.
             members = vars(base)
+            self.places.containers.append(members)
             for name, member in members.items():
                 is_special = name.startswith("__")
                 if name in ("__init__", "__post_init__", "__new__") and not is_called:
@@ -248,6 +297,7 @@ class _Walk:
     def _module(self, module: types.ModuleType) -> None:
         self.key.append(module)
         is_library = _is_pure(module.__name__)
+        self.places.names.append((vars(module), ("__getattr__",)))
         if not is_library and "__getattr__" in vars(module):
             raise _HiddenStateError
         self._lazy.append((vars(module), set(), is_library))
@@ -264,9 +314,10 @@ class _Walk:
             self._items((function.__name__, owner))
 
     def _function(self, function: types.FunctionType) -> None:
-        code, outside = function.__code__, function.__globals__
+        code, outside = self._attribute(function, "__code__"), function.__globals__
         self.key.append(code)
         for cell in function.__closure__ or ():
+            self.places.attributes.append((cell, "cell_contents"))
             try:
                 self.add(cell.cell_contents)
             except ValueError:  # The variable has not been assigned yet.
@@ -275,20 +326,33 @@ class _Walk:
             if function.__name__ in _IMPURE:
                 raise _HiddenStateError
             return
-        self._items(function.__defaults__ or ())
-        self._members(function.__kwdefaults__ or {})
-        self._members(vars(function))
+        self._items(self._attribute(function, "__defaults__") or ())
+        self._members(self._whole(function, "__kwdefaults__"))
+        self._members(self._whole(function, "__dict__"))
         taken = reach(code)
         if _IMPURE_BUILT_INS.intersection(taken.globals) or _IMPURE & taken.attributes:
             raise _HiddenStateError
         self._names |= taken.attributes
         self._reads_any |= not _READS_ANY.isdisjoint(taken.names) or "__dict__" in taken.attributes
         for names in (outside, function.__builtins__):
+            self.places.names.append((names, taken.globals))
             self._members({name: names[name] for name in taken.globals if name in names})
         for name, level, _ in taken.imports:
             if level or name not in sys.modules:
                 raise _HiddenStateError
-            self._items((sys.modules[name], sys.modules[name.partition(".")[0]]))
+            modules = name, name.partition(".")[0]
+            self.places.names.append((sys.modules, modules))
+            self._items([sys.modules[one] for one in modules])
+
+    def _attribute(self, value: Any, name: str) -> Any:
+        self.places.attributes.append((value, name))
+        return getattr(value, name, None)
+
+    def _whole(self, value: Any, name: str) -> Mapping[str, Any]:
+        """An attribute that is None, or a mapping all of which is read."""
+        members = self._attribute(value, name)
+        self.places.containers.append({} if members is None else members)
+        return members or {}
 
     def _members(self, members: Mapping[str, Any]) -> None:
         self.key.append(tuple(members))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compiler.captures import captures
+from ..compiler.captures import Watch
 from ..manifolds.protocol import Space
 from ..model import losses, noise
 from ..model.feed import take
@@ -197,9 +197,11 @@ class FactorBatch:
         return rows if self.muted is None else rows.masked_fill(self.muted, 0.0)
 
 
-def outside_state(model: Model, spaces: tuple[Space, ...], loss: Loss | None) -> object:
+def outside_state(
+    model: Model, spaces: tuple[Space, ...], loss: Loss | None, watch: Watch | None = None
+) -> object:
     """Equal only while all that these functions reach is unchanged. None if that cannot be told."""
-    reached = captures((model.residual, spaces, loss))
+    reached = (watch or Watch()).captures((model.residual, loss, *spaces))
     if reached is None or (contents := bytes_of(reached.tensors)) is None:
         return None
     # Compiled code points into the tensors.

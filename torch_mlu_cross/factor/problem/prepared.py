@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..compiler.captures import Watch
 from ..copies import changed
 from ..errors import GraphError
 from ..manifolds.protocol import Space
@@ -114,6 +115,7 @@ class PreparedBatch:
         self._last_muted: Last[Tensor | None] = Last()
         self._last: Last[FactorBatch] = Last()
         self._outside: Hashable = None
+        self._watch = Watch()
 
     def put(self, number: int, entry: Entry, inputs: list[tuple[Datum, Layout]]) -> None:
         """Add an entry, or replace it."""
@@ -166,7 +168,11 @@ class PreparedBatch:
             batch = FactorBatch(model, first.size, *fields, model.symmetry, read_as=read_as)
             return self._checked(batch if is_whole else batch.select(rows.kept), rosters)
 
-        outside = outside_state(first.measurement.model, spaces, first.loss) if reuse else None
+        outside = (
+            outside_state(first.measurement.model, spaces, first.loss, self._watch)
+            if reuse
+            else None
+        )
         if outside is None:
             return make()
         if outside != self._outside:
