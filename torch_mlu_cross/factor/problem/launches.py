@@ -46,6 +46,9 @@ class _Template(NamedTuple):
 
 def of_batch(number: int, batch: FactorBatch, form: Format, structure: Structure) -> Bound:
     """Batches that differ only in the values of their data share all but its addresses."""
+    last: dict[int, tuple[FactorBatch, Bound]] = structure.derived(("launches",), form, dict)
+    if (before := last.get(number)) and before[0] is batch:
+        return before[1]
     given = (*batch.data, batch.whitener, batch.weights, batch.muted)
     inputs = [x.contiguous() for x in given if x is not None]
     layout = [None if x is None else (x.shape, x.dtype) for x in given]
@@ -66,7 +69,11 @@ def of_batch(number: int, batch: FactorBatch, form: Format, structure: Structure
     first, second = first[:], second[:]
     for (in_first, in_second), x in zip(places, inputs, strict=True):
         first[in_first] = second[in_second] = x.data_ptr()
-    return Bound(first, second, (kept, inputs))
+    bound = Bound(first, second, (kept, inputs))
+    # A batch that needs a gradient is never given twice, and holds on to its autograd graph.
+    if not any(x.requires_grad for x in (*inputs, *batch.bounds)):
+        last[number] = batch, bound
+    return bound
 
 
 def of_space(number: int, space: Space, form: Format, structure: Structure) -> Bound:

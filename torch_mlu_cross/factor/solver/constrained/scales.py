@@ -14,12 +14,14 @@ from ...sparse.threads import read
 from ..pivots import LEAST_CURVATURE, PENALTY_RATIO
 from ..row_rounding import bound_rows
 from ..unconstrained.work import NOT_FINITE, RUNNING, cost_of, stop
-from .work import Part, Work, part_at, survey, switch_goal
+from .work import Part, Work, part_at, survey, switch_goal, violation
 
 # A restoration is over once it has left this share of the infeasibility.
 _RESTORED = 1e-2
 # A column's scale falls by no more than this in a step, as the cost's slope may pass through zero.
 _FADING = 0.1
+# A step is short if its stride is under this share of the cost.
+_SHORT = 1e-3
 # Below this a row counts as having no slope, so that its penalty stays finite.
 _LEAST_COMPLIANCE = 1e-200
 
@@ -27,6 +29,8 @@ _LEAST_COMPLIANCE = 1e-200
 @helper
 def find_scales(work: Work) -> None:
     """At a new point. A part that restores keeps its penalties, as those define its goal."""
+    if _still_hold(work):
+        return
     _find_rounding(work)
     squares, jacobian, size = work.weighted_jacobian, work.jacobian, work.graphs * work.entries
     for i in range(size):
@@ -58,6 +62,23 @@ def find_scales(work: Work) -> None:
         if not math.isfinite(total):
             stop(part, NOT_FINITE)
         survey(work, part)
+
+
+@helper
+def _still_hold(work: Work) -> bool:
+    """After a short whole step. They are only orders of magnitude, and a fifth of an iteration's work."""
+    holds = work.proposals > 0 and not work.is_single
+    for number in range(work.part_count):
+        part = part_at(work.parts, number)
+        if holds and part.verdict == RUNNING:
+            part.cost = cost_of(part, work.costs)
+            survey(work, part)
+            holds = part.length == 1 and part.stride < _SHORT * part.cost and not part.is_restoring
+            # A row that had no slope may have one now.
+            for k in range(part.hard_count):
+                row = part.rows[k]
+                holds &= work.penalties[row] > 0 or not violation(work, row, work.residuals[row])
+    return holds
 
 
 @helper

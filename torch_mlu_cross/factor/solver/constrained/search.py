@@ -134,6 +134,7 @@ def _passes(work: Work, part: Part) -> bool:
             error = price(work, part, row, abs(before) + rounding[row]) - paid
             gain, variance = gain + paid - price(work, part, row, after), variance + error * error
 
+    part.has_landed = is_feasible
     part.gain, part.gain_error = gain, _SPREAD * math.sqrt(variance) if variance else math.inf
     if not variance and gain:
         part.gain_error = 0.0

@@ -1,7 +1,7 @@
 """What a step promises, what follows from how it went, and when a descent is over.
 
-Convergence is declared at a point that meets the constraints, on an undamped step that is negligible
-both in sum and for the cost's factors one by one.
+Convergence is declared on an undamped step that is negligible, both in sum and for the cost's factors
+one by one. The constraints must be met where it starts, or else where it lands.
 """
 
 import math
@@ -37,7 +37,7 @@ _POOR_LENGTH, _CHANCES = 0.05, 3
 @helper
 def appraise(work: Work, part: Part, tolerance: float) -> None:
     """Set the prices, and find what the step predicts and whether it is negligible."""
-    saved = slack = load = leftover = 0.0
+    saved = slack = debt = load = leftover = 0.0
     for k in range(part.hard_count):
         row = part.rows[k]
         value, force = work.residuals[row], abs(work.multipliers[row])
@@ -48,7 +48,11 @@ def appraise(work: Work, part: Part, tolerance: float) -> None:
         leftover += 0.5 * work.penalties[row] * after * after
         if force:
             # A row that is yet to reach its bound has that much of the cost to give.
-            slack += force * beyond(past_bound(work, row), allowance(work, row))
+            owed = force * beyond(past_bound(work, row), allowance(work, row))
+            if violation(work, row, value):
+                debt += owed
+            else:
+                slack += owed
             load += force * force / work.penalties[row]
     slope = whole = real = noise = 0.0
     for k in range(part.hard_count, 0 if part.is_restoring else part.height):
@@ -62,14 +66,22 @@ def appraise(work: Work, part: Part, tolerance: float) -> None:
     part.decrement = 0.5 * (whole + bend) * (real / whole if whole else 1.0) + slack
     # S goes with the last multipliers. If those were far too large, it has cut this step short.
     is_steady = part.model == GAUSS_NEWTON or part.load <= 100 * load + part.cost / PENALTY_RATIO
-    part.undamped, part.load, part.negligible = part.asked == 0, load, False
+    part.undamped, part.load = part.asked == 0, load
+    part.negligible = part.may_land = False
+    # In the same measure, the length of the step that only mends the violation.
+    part.stride = max(part.decrement, 0.5 * real) + part.infeasibility / PENALTY_RATIO
     if part.solved and part.is_restoring:
         part.negligible = is_steady and saved <= _STATIONARY * part.infeasibility
-    elif part.solved and is_steady and not part.mendable:
+    elif part.solved and is_steady and part.mendable:
+        if part.undamped and part.stride <= tolerance * part.cost:
+            part.may_land = (
+                not work.each_row or _relative_change(work, part) <= _SCATTER * tolerance
+            )
+    elif part.solved and is_steady:
         k = 0
         while k < part.width and abs(work.change[part.columns[k]]) <= work.step_tolerance:
             k += 1
-        is_small = part.decrement <= tolerance * part.cost
+        is_small = part.decrement + debt <= tolerance * part.cost
         if is_small and work.each_row:
             is_small = _relative_change(work, part) <= _SCATTER * tolerance
         is_small |= part.vanishing >= _MULTIPLE_ROOT and part.cost <= noise
@@ -88,6 +100,8 @@ def steer(work: Work, part: Part) -> None:
     """After a search."""
     if part.negligible and part.undamped:
         return conclude(part, BELOW_TOLERANCE)
+    if part.may_land and part.length == 1 and part.has_landed:
+        return stop(part, BELOW_TOLERANCE)
     goal = _FLAT * part.infeasibility if part.is_restoring else work.target * part.cost
     is_hidden = part.unconfirmed and part.length == 0
     is_stalled = not part.gain > goal and (part.is_restoring or part.probing or is_hidden)

@@ -35,6 +35,9 @@ class Part(unconstrained.Part):
         failures, stalls: how many steps in a row were cut very short, and gained next to nothing.
         vanishing: how many in a row expected to remove nearly all the cost.
         solved: the step is the program's solution, and not only as far as that got.
+        stride: half the step's squared length, by the cost's curvature.
+        may_land: the step is negligible but for the violation that it mends. `has_landed`: the
+            last trial met the constraints.
 
     `program.py` has the rest.
     """
@@ -55,6 +58,9 @@ class Part(unconstrained.Part):
     vanishing: int
     model: int
     solved: bool
+    stride: float
+    may_land: bool
+    has_landed: bool
 
     phase: int
     is_bold: bool
