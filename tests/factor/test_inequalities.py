@@ -12,8 +12,10 @@ import scipy.linalg
 import scipy.optimize
 import torch
 
+import torch_mlu_cross
 from torch_mlu_cross import factor
 from torch_mlu_cross.factor import GraphError, Pose
+from torch_mlu_cross.factor.compiler.kernel import Kernel
 
 from . import hock_schittkowski, programs
 from .test_control import lqr, pendulum, system
@@ -139,7 +141,7 @@ def test_a_conflict_is_named_and_the_rest_is_not():
     goal = graph.constrain(x[-1], lower=[5, -inf])
     result = graph.optimize()
     assert (result.reason, result.feasible) == ("failed", False) and result.iterations < 5
-    for name in ("lower bound of prior on vector 40 (entry 0)", "linear_dynamics", "upper bound"):
+    for name in ("lower bound on vector 40 (entry 0)", "linear_dynamics", "upper bound"):
         assert name in result.message
     assert result.active(goal).tolist() == [True, False] and not result.active(idle).any()
     assert result.active(limits).any() and result[u].abs().max() <= 1
@@ -273,6 +275,37 @@ def test_a_covariance_is_that_within_the_active_constraints(seed):
         np.testing.assert_allclose(ours, expected, atol=1e-6 * np.abs(expected).max())
 
 
+def test_only_active_bounds_count_as_observations():
+    graph = factor.Graph()
+    v = graph.add_vectors([[0.0, 0.0]])
+    graph.add(factor.prior(v[[0, 0]], [[0, 0], [2, 2]]))
+    graph.constrain(v, upper=[9, 0])
+    assert graph.optimize().reduced_chi_squared == pytest.approx((2 + 4) / (4 + 1 - 2))
+
+
+def test_the_torch_evaluator_takes_the_same_steps():
+    graph, _, u, _ = swing()
+    compiled = graph.optimize()
+    with torch_mlu_cross.use_backend("aten"):
+        assert len(graph.uncompiled()) == len(graph.factors)
+        by_torch = graph.optimize()
+    assert compiled.converged and by_torch.history == pytest.approx(compiled.history)
+    torch.testing.assert_close(by_torch[u], compiled[u])
+
+
+def test_no_later_solve_compiles(monkeypatch):
+    """Not even one that is the first to need second derivatives."""
+    graph = factor.Graph()
+    v = graph.add_vectors([0.1, 2.0])
+    pull = graph.add(factor.prior(v, [0.1, 0.9]))
+    graph.constrain(factor.custom(lambda x: (x * x * x * x).sum() + x[0], v), upper=1)
+    result = graph.optimize()
+    monkeypatch.setattr(Kernel, "load", None)
+    pull.update(value=[300, 20])
+    result = graph.optimize(result)
+    assert result.converged and result.iterations < 30
+
+
 def test_a_pose_takes_bounds_through_a_factor():
     graph = factor.Graph()
     x = graph.add_poses(2, dim=3)
@@ -295,7 +328,7 @@ def test_a_fixed_variable_stays_even_outside_its_bounds(fixed, reason):
     graph.constrain(v, upper=1)
     result = graph.optimize()
     assert result.reason == reason and result[v].flatten().tolist() == pytest.approx([fixed, 1])
-    assert reason == "converged" or "upper bound of prior on vector 0" in result.message
+    assert reason == "converged" or "upper bound on vector 0" in result.message
 
 
 def test_what_only_an_idle_bound_touches_is_undetermined():

@@ -83,7 +83,13 @@ class Result(Values):
     def reduced_chi_squared(self) -> Any:
         from .solver.fit import Fit
 
-        return self._shaped(Fit.of(self._solution.problem, self._outcome.evaluation).reduced)
+        problem, sides = self._solution.problem, self._outcome.active
+        fit = Fit.of(problem, self._outcome.evaluation)
+        if sides is not None:
+            # A bound that holds nothing back is no observation.
+            idle = problem.parts.rows.sum(problem.hard_rows & (sides == 0))
+            fit = fit._replace(freedoms=fit.freedoms - idle)
+        return self._shaped(fit.reduced)
 
     @functools.cached_property
     def history(self) -> list[Any]:

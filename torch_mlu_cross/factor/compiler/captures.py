@@ -313,7 +313,7 @@ class _Walk:
         else:
             self._items((function.__name__, owner))
 
-    def _function(self, function: types.FunctionType) -> None:
+    def _function(self, function: Any) -> None:
         code, outside = self._attribute(function, "__code__"), function.__globals__
         self.key.append(code)
         for cell in function.__closure__ or ():

@@ -13,7 +13,7 @@ from ..model.factors import Factors, Measurement, measurement_of
 from ..model.model import Model, times
 from ..model.variables import VariablesLike, are_variables, space_of
 from .custom import CustomResidual, custom_factors
-from .geometry import prior, prior_model
+from .geometry import prior_model
 
 
 def linear_dynamics(
@@ -72,7 +72,8 @@ def constraint_of(given: Any, lower: Any, upper: Any) -> tuple[Measurement, tupl
             )
         if bounds is None:
             raise GraphError("constrain: variables need lower or upper; graph.fix keeps them still")
-        given = prior(given, [0.0] * space.size)
+        model = replace(prior_model(space), name="bound")
+        given = Factors(model, [given], space.size, {"value": ([0.0] * space.size, space)})
     measurement = measurement_of(given)
     if signed := measurement.model.signed:
         return replace(measurement, model=signed, size=None), bounds or (None, 0.0)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..copies import changed
 from ..errors import listed
 from ..manifolds.protocol import Motion, Space
 from ..model.feed import take
@@ -133,7 +134,7 @@ def _with_symmetries(problem: Problem, state: State, exactly: bool) -> Problem:
         return batch.derived("with symmetry", found, lambda: replace(batch, symmetry=found))
 
     batches = [b if b.model.symmetry else tried(b, own) for b, own in problem.with_columns()]
-    return replace(problem, batches=batches)
+    return changed(problem, batches=batches)
 
 
 def _pinned_outright(problem: Problem) -> np.ndarray:

@@ -23,9 +23,10 @@ def message(
             names = by_call.setdefault(int(batch.origin[0, factor]), [])
             name = ""
             if not names:
-                bound = "upper" if sides[first + row] > 0 else "lower"
-                name = "" if is_equality[first + row] else f"the {bound} bound of "
-                name += problem.describe(factors + factor) + f" (entry {entry})" * (batch.size > 1)
+                name = problem.describe(factors + factor) + f" (entry {entry})" * (batch.size > 1)
+                if not is_equality[first + row]:
+                    side = "upper" if sides[first + row] > 0 else "lower"
+                    name = f"the {side} {'bound of ' * (batch.model.name != 'bound')}{name}"
             names.append(name)
     calls = [
         names[0] + f" with {len(names) - 1} more of its kind" * (len(names) > 1)
