@@ -307,6 +307,7 @@ def test_what_overrides_replace():
         ("load: {path: {k: 1}}", ["load.path.j=1"], "no key 'j'"),
         ("load: {path: {k: 1}, split: {k: 1}}", ["k=2"], "any of"),
         ("load: {path: [1}", [], "line 1"),
+        ("load:\n  split: 1\n  path:\xa02\n  k: 3", [], r"line 3: '  path:\\xa02'"),
         ("[1]", [], "top level"),
         ("load: &a {path: *a}", [], "holds itself"),
         ("load: " + "[" * 100_000, [], "nest"),

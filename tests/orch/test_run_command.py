@@ -1,6 +1,7 @@
 """`torch-mlu-cross run`."""
 
 import csv
+import io
 import sys
 from pathlib import Path
 
@@ -149,6 +150,12 @@ def test_text_stays_text_in_the_csv():
     rows = table("trial:fit", f"note=007,{quoted}", "lr=0.1")
     assert [row["note"] for row in rows] == [*texts[:-1], "'=1+1"]
     assert rows[0]["loss"] == 0.1 * 2 * 3
+
+
+def test_a_terminal_that_lacks_a_letter_still_gets_the_table(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert main(["run", "trial:fit", "note=caf\u00e9"]) == 0
+    assert rb"caf\xe9" in printed.getvalue()
 
 
 def test_several_nodes_share_a_table_or_each_have_a_file():

@@ -1,6 +1,7 @@
 """Run a sweep of tensor_orch, with a YAML file and overrides, and print its table."""
 
 import argparse
+import io
 import sys
 import warnings
 from pathlib import Path
@@ -47,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     if arguments.output:
         _require_writable(arguments.output)
     executor = arguments.executor or ("processes" if arguments.workers else "serial")

@@ -48,9 +48,11 @@ def parse(text: str) -> Any:
         if (mark := getattr(error, "problem_mark", None)) is None:
             raise SweepError(str(error)) from None
         # The parser does not show a tab or a no-break space, and neither does an editor.
-        line = "".join(f": {x[:200]!r}" for x in text.splitlines()[mark.line : mark.line + 1])
+        lines = [*text.splitlines(), ""]
+        numbers = {min(x.line, len(lines) - 1) for x in (mark, error.context_mark) if x}  # type: ignore[attr-defined]
+        places = " and ".join(f"line {at + 1}: {lines[at][:200]!r}" for at in sorted(numbers))
         cause = ", ".join(filter(None, (getattr(error, x) for x in ("context", "problem"))))
-        raise SweepError(f"{cause}, in line {mark.line + 1}{line}") from None
+        raise SweepError(f"{cause}, in {places}") from None
     require_bounded(value)
     return value
 
