@@ -202,6 +202,15 @@ def test_nested_dimensions_of_one_key_stay_apart_unless_they_are_one():
     ]
 
 
+def test_two_sections_share_a_dimension_of_one_key_and_two_overrides_do_not():
+    text = "a: {k: {dim: [1, 2]}}\nb: {k: {dim: [2, 1]}}\nload: {path: '${a.k}-${b.k}'}"
+    assert values(configured(text)) == ["1-1", "2-2"]
+    with pytest.raises(SweepError, match="'k' have different labels"):
+        configured(text, "b.k=1,2,3")
+    fixed = "a: {k: 1}\nb: {k: 1}\nload: {path: '${a.k}-${b.k}'}"
+    assert values(configured(fixed, "a.k=1,2", "b.k=1,2")) == ["1-1", "1-2", "2-1", "2-2"]
+
+
 def test_paired_drawn_and_filtered_dimensions():
     text = """
 trial: {dim: range(6)}
@@ -254,7 +263,9 @@ def test_a_field_is_set_in_each_value_of_a_dimension():
     text = "fit: {settings: {dim: {a: {optimiser: {lr: 1}}, b: {optimiser: {lr: 2}}}}}"
     for decays in ([3], [3, 4]):
         override = f"fit.settings.optimiser.decay={','.join(map(str, decays))}"
-        found = values(configured(text, override, function=fit))
+        found = values(node := configured(text, override, function=fit))
+        shown = orch.Runtime(None).run(node).to_pandas().reset_index()
+        assert [list(shown[x]) for x in shown if str(x).endswith("decay")] == [decays * 2]
         assert [x.optimiser for x, _ in found] == [Optimiser(a, b) for a in (1, 2) for b in decays]
 
 
@@ -308,6 +319,7 @@ def test_what_overrides_replace():
         ("load: {path: {k: 1}, split: {k: 1}}", ["k=2"], "any of"),
         ("load: {path: [1}", [], "line 1"),
         ("load:\n  split: 1\n  path:\xa02\n  k: 3", [], r"line 3: '  path:\\xa02'"),
+        (MODELS, ["model=small,huge"], r"its labels are \['small', 'large'\]"),
         ("[1]", [], "top level"),
         ("load: &a {path: *a}", [], "holds itself"),
         ("load: " + "[" * 100_000, [], "nest"),

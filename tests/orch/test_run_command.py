@@ -52,6 +52,9 @@ def own_file():
 def any_keyword(**settings):
     return fit(**settings)
 
+def halves():
+    return [fit()["loss"].where("lr == 1"), fit()["loss"].where("lr == 2")]
+
 def undecorated(lr=1):
     return 2 * lr
 
@@ -156,6 +159,19 @@ def test_a_terminal_that_lacks_a_letter_still_gets_the_table(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
     assert main(["run", "trial:fit", "note=caf\u00e9"]) == 0
     assert rb"caf\xe9" in printed.getvalue()
+
+
+def test_fields_that_never_vary_are_saved_and_not_printed(capsys):
+    rows = table(
+        "trial:fit", yaml="fit: {net: {dim: [{width: 1, depth: 5}, {width: 2, depth: 5}]}}"
+    )
+    assert [row["net.depth"] for row in rows] == [5, 5]
+    assert capsys.readouterr().out.split()[:2] == ["net.width", "loss"]
+
+
+def test_nodes_with_other_cells_do_not_share_a_table():
+    assert main(["run", "trial:halves", "lr=1,2", "-o", "out.csv"]) == 0
+    assert [saved(f"out.{at}.csv")[0]["value"] for at in (0, 1)] == [6, 12]
 
 
 def test_several_nodes_share_a_table_or_each_have_a_file():

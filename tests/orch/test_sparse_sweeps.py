@@ -135,6 +135,17 @@ def test_a_reduction_gets_each_argument_at_the_same_cells():
     assert values(pairs(node, seed)) == [([3, 5], [2, 3]), ([0, 4], [1, 3])]
 
 
+def test_a_call_has_the_cells_that_all_its_inputs_have():
+    first, second = echo(Dim("a", [0, 1, 2, 3])), echo(Dim("a", [3, 2, 1, 0]))
+    assert values(combine(first.where("a > 0"), second.where("a < 3"))) == [1, 2]
+
+
+@pytest.mark.parametrize(("condition", "shape"), [("a > 0", (2, 3)), ("a > b", (3, 1))])
+def test_a_reduction_of_two_dimensions_gets_a_rectangle_if_one_is_left(condition, shape):
+    node = combine(Dim("a", range(3)), Dim("b", range(3))).where(condition)
+    assert values(orch.define(reduce=["a", "b"])(lambda x: tuple(x.shape))(node)) == [shape]
+
+
 def test_more_trials_keep_the_earlier_points():
     def sweep(count):
         trial = Dim("trial", range(count))

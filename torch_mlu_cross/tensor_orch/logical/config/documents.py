@@ -49,7 +49,7 @@ def parse(text: str) -> Any:
             raise SweepError(str(error)) from None
         # The parser does not show a tab or a no-break space, and neither does an editor.
         lines = [*text.splitlines(), ""]
-        numbers = {min(x.line, len(lines) - 1) for x in (mark, error.context_mark) if x}  # type: ignore[attr-defined]
+        numbers = {min(x.line, len(lines) - 1) for x in (mark, error.context_mark) if x}  # type: ignore[union-attr]
         places = " and ".join(f"line {at + 1}: {lines[at][:200]!r}" for at in sorted(numbers))
         cause = ", ".join(filter(None, (getattr(error, x) for x in ("context", "problem"))))
         raise SweepError(f"{cause}, in {places}") from None

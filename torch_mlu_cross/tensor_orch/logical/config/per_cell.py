@@ -18,19 +18,21 @@ class Cell:
         met: the dimensions whose values have been asked for, by name.
     """
 
-    def __init__(self, labels: dict[str, Any], sizes: dict[str, int], met: dict[str, Dim]) -> None:
-        self._labels, self._sizes, self.met = labels, sizes, met
+    def __init__(self, labels: dict[str, Any], met: dict[str, Dim]) -> None:
+        self._labels, self.met = labels, met
 
     def position(self, given: Given) -> int:
         """Of this cell's among the values of a dimension, or of a table."""
         dims: Any = given._dims if isinstance(given, Tabulated) else [given]
         for dim in dims:
-            self.met.setdefault(dim.name, dim)
+            known = self.met.setdefault(dim.name, dim)
+            if known is not dim and len(known) != len(dim):
+                raise _different(dim.name)
         flat = 0
         for name, axis in given._axes.items():
             at = axis.find(self._labels[name]) if name in self._labels else 0
-            if at is None or len(axis) != self._sizes.get(name, len(axis)):
-                raise SweepError(f"two dimensions {name!r} have different labels; rename one")
+            if at is None:
+                raise _different(name)
             flat = flat * len(axis) + at
         return flat
 
@@ -53,10 +55,14 @@ def tabulated(compute: Callable[[Cell], Any]) -> Any:
             raise SweepError(f"it would have {size:,} values, and the limit is {MAX_CELLS:,}")
         values = []
         for labels in itertools.product(*(axis.values for axis in table._axes.values())):
-            values.append(compute(Cell(dict(zip(sizes, labels, strict=True)), sizes, met)))
+            values.append(compute(Cell(dict(zip(sizes, labels, strict=True)), met)))
             if len(met) > known:
                 break
         else:
             if holds_sweep(values):
                 raise SweepError("a value that is worked out for each cell holds a dimension")
             return Tabulated(table._dims, values) if met else values[0]
+
+
+def _different(name: str) -> SweepError:
+    return SweepError(f"two dimensions {name!r} have different labels; rename one")
