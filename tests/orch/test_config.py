@@ -265,7 +265,9 @@ def test_a_field_is_set_in_each_value_of_a_dimension():
         override = f"fit.settings.optimiser.decay={','.join(map(str, decays))}"
         found = values(node := configured(text, override, function=fit))
         shown = orch.Runtime(None).run(node).to_pandas().reset_index()
-        assert [list(shown[x]) for x in shown if str(x).endswith("decay")] == [decays * 2]
+        assert [list(shown[x]) for x in shown if x in ("decay", "settings.optimiser.decay")] == [
+            decays * 2
+        ]
         assert [x.optimiser for x, _ in found] == [Optimiser(a, b) for a in (1, 2) for b in decays]
 
 
