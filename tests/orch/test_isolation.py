@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import enum
 import io
 import queue
 import random
@@ -312,6 +313,17 @@ def test_cells_that_change_an_outside_value_are_not_cached_nor_those_after(name)
     with pytest.warns(UserWarning, match="the value thing changed while its cells ran"):
         sweep().run()
     assert sweep().dry_run().hits == 0
+
+
+class Access(enum.Flag):
+    READ, WRITE = 1, 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_an_outside_value_works_out_for_itself_is_no_change():
+    lazy = torch.distributions.Categorical(logits=torch.zeros(2))
+    node = orch.define(lambda k: lazy.probs[0] * (Access.READ | Access.WRITE).value)(K)
+    assert node.run().tensor.tolist() == [1.5] * 3
 
 
 def test_an_argument_that_another_function_changes_from_outside_is_not_cached():

@@ -195,6 +195,20 @@ def test_a_users_own_op(registration):
         assert (result.sel(), result.computed) == (value, computed)
 
 
+def test_a_custom_op_by_its_name_and_as_an_object():
+    source = """import torch
+@torch.library.custom_op("own_ops::shift", mutates_args=())
+def shift(x: torch.Tensor) -> torch.Tensor: return x + {}
+def named(): return torch.ops.own_ops.shift(torch.zeros(()))
+def direct(): return shift(torch.zeros(()))"""
+    for value, computed in [(2, 2), (2, 0), (30, 2)]:
+        forget()
+        write(own_ops=source.format(value))
+        ops = importlib.import_module("own_ops")
+        results = orch.Runtime().run([orch.define(ops.named)(), orch.define(ops.direct)()])
+        assert [(x.sel(), x.computed) for x in results] == [(value, computed)] * 2
+
+
 def test_a_registry_that_an_import_fills():
     write(
         own_registry="import importlib\nVALUES = {}\n"

@@ -1,15 +1,17 @@
 """What counts in some libraries' objects, whose pickles have too much or too little for a key.
 
 A table or a sparse matrix pickles how it was built and used, and a compiled function leaves out
-how it is compiled. None of these libraries is imported here.
+how it is compiled. pandas, SciPy and Numba are not imported here.
 """
 
 import sys
 from typing import Any
 
 import numpy as np
+from torch.library import CustomOpDef
 
 _SPARSE_NOTES = ("_has_sorted_indices", "_has_canonical_format", "has_canonical_format")
+_OP_PARTS = ("_namespace", "_name", "_schema", "_fn", "_fns", "_dtype", "_disabled_kernel")
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type, np.dtype)
 
 
@@ -24,9 +26,12 @@ def is_sparse(value: Any) -> bool:
 
 
 def canonical(value: Any) -> tuple[Any, ...] | None:
-    """Parts that are equal for equal tables, indexes or sparse matrices. None for anything else."""
+    """Parts that are equal for equal tables, indexes, sparse matrices or ops. None for anything else."""
     if is_sparse(value):
         return tuple(sorted(x for x in vars(value).items() if x[0] not in _SPARSE_NOTES))
+    if isinstance(value, CustomOpDef):
+        # Its name, its schema and the user's functions, without its handle on the dispatcher.
+        return tuple(x for x in vars(value).items() if x[0].endswith(_OP_PARTS))
     if (pandas := sys.modules.get("pandas")) is None:
         return None
     if is_table(value):

@@ -44,8 +44,14 @@ def holds_no_data(value: Any) -> bool:
 
 @for_each_type
 def cached_properties(kind: Any) -> frozenset[str]:
-    members = (member for base in kind.__mro__ for member in vars(base).items())
-    return frozenset(name for name, x in members if isinstance(x, functools.cached_property))
+    """The names that a descriptor works out once, and then leaves in the instance's `__dict__`."""
+    return frozenset(
+        name
+        for base in kind.__mro__
+        for name, member in vars(base).items()
+        if hasattr(type(member), "__get__")
+        and not (callable(member) or hasattr(type(member), "__set__"))
+    )
 
 
 @for_each_type

@@ -18,6 +18,8 @@ _tracers: dict[int, "Tracer"] = {}
 _observed: list[ModuleType] = []
 _is_users: dict[str, tuple[int, bool]] = {}
 _tool: list[int] = []
+# After this many calls in one cell, each of the user's functions is heard of only once more.
+_HEARD_CALLS, _muted = 1000, threading.Event()
 _attribute = ModuleType.__getattribute__
 
 
@@ -40,7 +42,7 @@ class Observed(ModuleType):
 class Tracer:
     """For the cells of one thread, one at a time, inside its `with` block.
 
-    From Python 3.12, libraries' code runs untouched. Before that it takes a profiler.
+    From Python 3.12, code that has been seen runs untouched. Before that it takes a profiler.
 
     Attributes:
         codes: what the last cell ran, with any libraries' code. None if that could not be seen.
@@ -55,6 +57,7 @@ class Tracer:
         self.imported: dict[str, ModuleType] = {}
         self.inner: list[Any] = []
         self._started: dict[int, CodeType] = {}
+        self._calls = 0
         self._profiler: Any = (
             None if _monitoring else cProfile.Profile(builtins=False, subcalls=False)
         )
@@ -88,7 +91,10 @@ class Tracer:
         other: Any = sys.getprofile()
         if profiler and other and not (self._outer and other is self._outer._profiler):
             profiler = None
-        self._started = {}
+        self._started, self._calls = {}, 0
+        if _monitoring and _muted.is_set():
+            _muted.clear()
+            _monitoring.restart_events()
         try:
             if not profiler:
                 return function(*args, **kwargs)
@@ -188,4 +194,9 @@ def _note_start(code: CodeType, offset: int) -> Any:
         return _monitoring.DISABLE
     for tracer in _listening():
         tracer._started[id(code)] = code
+        tracer._calls += 1
+        # Listening again has a price, and with two threads each needs to hear of the code.
+        if tracer._calls > _HEARD_CALLS and len(_tracers) == 1:
+            _muted.set()
+            return _monitoring.DISABLE
     return None

@@ -131,11 +131,12 @@ class _Look(ItemisedWalk):
         self.codes, self.taken = codes, taken
 
     def _member(self, name: str, member: Any, reach: Reach | None) -> None:
-        if name not in self.ignore:
+        if name in self.ignore:
+            # What is left out of the key is left out of the record too.
+            self.codes.update(map(id, _ignored_code(member)))
+        # An `enum.Flag` notes there each combination that it has made.
+        elif name != "_value2member_map_":
             super()._member(name, member, reach)
-            return
-        # What is left out of the key is left out of the record too.
-        self.codes.update(map(id, _ignored_code(member)))
 
     def _code(self, code: types.CodeType) -> None:
         self.codes.update(map(id, _nested(code)))
