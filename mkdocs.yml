@@ -81,3 +81,4 @@ nav:
       - robotics-benchmark.md
       - cameras-benchmark.md
       - control-benchmark.md
+      - sweep-benchmark.md

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import codec
+from .calls import Task
 from .cells import Done
 from .loans import Lender, Verdict
 from .plan import Plan
@@ -91,12 +92,9 @@ class Ledger:
         self._held.append((number, entry))
         return value
 
-    def judge(self, verdict: Verdict | None) -> None:
-        """Store the cells that are held, which are of one function, or else give them up."""
+    def judge(self, task: Task, verdict: Verdict | None) -> None:
+        """Store the cells that are held, which are all of this task, or else give them up."""
         held, self._held = self._held, []
-        if not held:
-            return
-        task = self._plan.nodes[held[0][0]]._call.task
         if verdict and verdict.change and id(task) not in self._meddling:
             # A worker may keep what was changed, and take it as the original for its next chunk.
             self._meddling.add(id(task))
@@ -107,7 +105,7 @@ class Ledger:
             )
         if verdict is None or id(task) in self._meddling:
             self._doubted.update(number for number, _ in held)
-        elif self.store:
+        elif self.store and held:
             with self._forgiving():
                 self.store.put(*[entry for _, entry in held if entry])
 

@@ -1,6 +1,7 @@
 """One run: takes what it can from the cache, and computes the rest as their inputs arrive."""
 
 import contextlib
+import functools
 import math
 import queue
 import random
@@ -69,7 +70,8 @@ class Run:
         self._values: dict[int, Any] = {}
         self._errors: dict[int, CellError] = {}
         self._attached: set[int] = set()
-        self._warned: set[str] = set()
+        # No method, or the ledger would hold the run and its values in a cycle.
+        self._warn_once = functools.cache(warn_caller)
         # For each node, how many uses of its value are to come, and of its inputs, how many are.
         self._uses, self._waiting = [0] * len(plan.nodes), [0] * len(plan.nodes)
         self._dependents: dict[int, list[int]] = {}
@@ -306,10 +308,10 @@ class Run:
                     if not (self.keep_going or stopping or type(outcome) is TimedOut):
                         stopping = self._errors[number]
                 if outcome.verdict:
-                    self.ledger.judge(outcome.verdict)
+                    self.ledger.judge(own.call.task, outcome.verdict)
                     checking = outcome.verdict.seconds
         finally:
-            self.ledger.judge(None)
+            self.ledger.judge(own.call.task, None)
             if isinstance(outcomes, Generator):
                 outcomes.close()
         if stopping:
@@ -413,8 +415,3 @@ class Run:
 
     def _queue_of(self, number: int) -> _Queue:
         return self._queues[id(self.plan.nodes[number]._call)]
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn_caller(message)
