@@ -1,7 +1,7 @@
 """COLMAP models beside pycolmap: adjusting one of each camera model, and reading a large one.
 
 python benchmarks/beside_colmap.py adjust [MODEL...] [--points N] [--cameras-per-rig N]
-python benchmarks/beside_colmap.py read [--text]
+python benchmarks/beside_colmap.py read
 
 The models come from `pycolmap.synthesize_dataset`. Both adjusters run with their defaults, from a
 loaded model until they stop by themselves, and COLMAP's projections judge both results.
@@ -11,6 +11,8 @@ import argparse
 import functools
 import statistics
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -108,19 +110,26 @@ def read(folder: Path, arguments: argparse.Namespace) -> None:
                 for x in point.track.elements
             ]
             whole.add_point3D(point.xyz, pycolmap.Track(track))
-    (whole.write_text if arguments.text else whole.write)(folder)
-    megabytes = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
-    print(f"{whole.compute_num_observations():,} observations in {megabytes:,.0f} MB")
-    del whole
-    readers = factor.read, pycolmap.Reconstruction
-    rounds = [
-        [timed(functools.partial(reader, folder))[0] for reader in readers]
-        for _ in range(arguments.rounds)
-    ]
-    own, other = map(statistics.median, zip(*rounds, strict=True))
-    print(
-        f"a graph in {own:.2f} s, pycolmap's model in {other:.2f} s: {own / other:.2f} times its time"
-    )
+    for kind, write in {"binary": whole.write, "text": whole.write_text}.items():
+        (own := folder / kind).mkdir()
+        write(own)
+        megabytes = sum(path.stat().st_size for path in own.iterdir()) / 1e6
+        readers = factor.read, pycolmap.Reconstruction
+        rounds = [[processor_time(x, own) for x in readers] for _ in range(arguments.rounds)]
+        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        print(
+            f"{kind}, {megabytes:,.0f} MB: a graph in {ours:.2f} s of processor time, pycolmap's "
+            f"model in {theirs:.2f} s: {ours / theirs:.2f} times its time",
+            flush=True,
+        )
+
+
+def processor_time(reader: Callable, folder: Path) -> float:
+    start = time.process_time()
+    model = reader(folder)
+    seconds = time.process_time() - start
+    del model
+    return seconds
 
 
 def main() -> None:
@@ -131,7 +140,6 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=20)
     parser.add_argument("--cameras-per-rig", type=int, default=1)
     parser.add_argument("--track-length", type=int, default=-1, help="-1 is every image")
-    parser.add_argument("--text", action="store_true")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     pycolmap.logging.minloglevel = pycolmap.logging.stderrthreshold = int(pycolmap.logging.ERROR)
