@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -92,6 +93,17 @@ def test_a_cell_is_tried_again_as_often_as_its_function_says(anywhere, tmp_path,
     assert result.sel(k=[0, 1, 2]).tensor.tolist() == [1, 2, 3]
     assert sorted(error.coords["k"] for error in result.failures) == [3, 4]
     assert "the last of 3 tries" in str(result.failures[0]) and tries(tmp_path, 4) == 4
+
+
+@pytest.mark.filterwarnings("ignore:.*tried again")
+@pytest.mark.parametrize("size", [3, 10**6])
+def test_a_second_try_does_not_see_what_the_first_changed(anywhere, size, tmp_path):
+    @orch.define(retries=1)
+    def cell(folder, data):
+        data += 1
+        return 1 / 0 if tries(folder, 0) == 1 else float(data[0])
+
+    assert anywhere.run(cell(str(tmp_path), orch.define(np.zeros)(size))).sel() == 1
 
 
 def hang(folder):

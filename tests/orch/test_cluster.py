@@ -47,7 +47,6 @@ def write(tmp_path, monkeypatch):
     forget()
 
 
-@pytest.mark.parametrize("apart", ["dask"], indirect=True)
 def test_a_module_that_a_cell_imports_is_the_callers_as_it_is_now(apart, write, tmp_path):
     @orch.define
     def cell(folder, k):
@@ -81,11 +80,12 @@ def test_modules_found_at_run_time_are_lent_and_a_stale_copy_is_not_used(
         for path in ("mine_stale.py", "mine_space/deep/net.py"):
             write(path, f"VALUE = {value}")
         names = Dim("name", ["mine_stale", "mine_space.deep.net", "mine_absent"])
-        assert orch.Runtime(None, dask_cluster.client).run(cell(names)).tensor.tolist() == [
+        assert runtime.run(cell(names)).tensor.tolist() == [
             value,
             value,
             -1,
         ]
+        assert runtime.run(cell(names)).hits == 3
 
 
 def test_a_module_in_a_folder_that_only_the_cell_searches(runtime, write):
@@ -93,12 +93,14 @@ def test_a_module_in_a_folder_that_only_the_cell_searches(runtime, write):
     def cell():
         sys.path.insert(0, "lib")
         try:
-            return importlib.import_module("mine_hidden").fail()
+            return importlib.import_module("mine_hidden").value()
         finally:
             sys.path.remove("lib")
 
-    write("lib/mine_hidden.py", "def fail(): return 1 / 0")
-    assert "ZeroDivisionError" in str(runtime.run(cell()).failures[0])
+    for value in (1, 2):
+        write("lib/mine_hidden.py", f"def value(): return {value}")
+        runs = [runtime.run(cell()) for _ in range(2)]
+        assert [(run.sel(), run.hits) for run in runs] == [(value, 0), (value, 1)]
 
 
 def test_files_and_folders_reach_workers_that_lack_them(runtime, dask_cluster, monkeypatch):
@@ -120,6 +122,7 @@ def test_files_and_folders_reach_workers_that_lack_them(runtime, dask_cluster, m
         inside = {"e.txt": "", "deep/b.txt": "bbbbb"}
         assert found == ["a.csv", "0123456789", inside, orch.File("a.csv")]
         assert not os.path.exists(place), "the copy goes with the run"
+    assert runtime.run(read(orch.File("a.csv"), orch.File("set"), 0)).hits == 1
     monkeypatch.setattr(carried, "_MOST_BYTES", 3)
     (error,) = runtime.run(read(orch.File("a.csv"), orch.File("set"), 7)).failures
     assert "put it at that path on each" in str(error)

@@ -42,6 +42,18 @@ def test_cells_that_seed_a_global_generator_get_their_own_numbers_and_a_warning(
     assert (warm := cell(SEEDS).run()).hits == 6 and warm.tensor.tolist() == expected
 
 
+@pytest.mark.filterwarnings("ignore:.*To run them at once")
+@pytest.mark.parametrize("size", [3, 10**6])
+def test_a_cell_that_is_run_again_does_not_see_what_it_changed(size):
+    @orch.define
+    def cell(data):
+        data += 1
+        return (torch.rand(()), time.sleep(0.03), float(data[0]))[2]
+
+    node = cell(orch.define(np.full)(size, SEEDS))
+    assert on_threads(node).tensor.tolist() == [1, 2, 3, 4, 5, 6]
+
+
 def test_a_cell_that_restores_the_generator_is_seen_too():
     @orch.define
     def cell(k):
