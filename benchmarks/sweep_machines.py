@@ -6,6 +6,7 @@ Each of 40 cells sums the whole array. A peer has a process of its own, and they
 """
 
 import contextlib
+import gc
 import statistics
 import subprocess
 import sys
@@ -57,6 +58,7 @@ def held():
 
 
 def extra_copies(work):
+    gc.collect()
     time.sleep(2)  # Idle workers let go of the last array.
     peaks, done = [held()], threading.Event()
 
