@@ -82,3 +82,4 @@ nav:
       - cameras-benchmark.md
       - control-benchmark.md
       - sweep-benchmark.md
+      - sweep-machines-benchmark.md
