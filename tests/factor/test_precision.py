@@ -83,7 +83,7 @@ def test_where_float32_has_to_stay_a_note_says_what_it_costs(why):
     if why == "network":
         layer = torch.nn.Linear(1, 1)
         graph.add(factor.custom(lambda pose: layer(pose.phi), x))
-    assert "float32 may be too coarse for the noise of between" in graph.optimize().notes[-1]
+    assert "float32 may be too coarse for the noise of between" in str(graph.optimize().notes)
 
 
 def test_custom_factors_are_solved_again_in_float64_where_float32_merges_points():

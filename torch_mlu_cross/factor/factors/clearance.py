@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..compiler.direct import tabulator
 from .gaps import Gaps
 
 _PARTS = 4
@@ -42,6 +41,9 @@ class Clearance:
     def __call__(
         self, state: Tensor, next_state: Tensor, groups: np.ndarray, count: int
     ) -> np.ndarray:
+        # It loads LLVM, which importing the package must not.
+        from ..compiler.direct import tabulator
+
         size, graphs = len(state) // 2, state.shape[1]
         start, end = (x[:size].flatten(1).T.cpu().double().numpy() for x in (state, next_state))
         measure = tabulator(self.gaps, state[:size].flatten(1).T, self.gaps.count)

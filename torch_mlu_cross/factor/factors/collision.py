@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compiler.direct import tabulator
 from ..errors import GraphError
 from ..model.factors import Factors
 from ..model.model import Model
@@ -151,6 +150,9 @@ def _survey(body: Body, numbers: bytes) -> tuple[np.ndarray, np.ndarray, np.ndar
     if not pairs.size:
         return pairs, np.zeros(0), np.zeros(0)
     lower, upper = body.room()
+    # It loads LLVM, which importing the package must not.
+    from ..compiler.direct import tabulator
+
     postures = np.random.default_rng(0).uniform(lower, upper, (_POSTURES, len(lower)))
     with torch.no_grad():
         like = torch.from_numpy(postures)
