@@ -4,7 +4,8 @@
     python benchmarks/online.py window [--steps N]
     python benchmarks/online.py endurance [--steps N]
 
-An update is timed from making its factors to having read the newest pose. The two libraries take
+An update is timed from making its factors, of poses and information matrices, to
+ having read the newest pose. The two libraries take
 turns, a few hundred updates at a time, so that both meet the same load on the machine.
 """
 
@@ -97,13 +98,14 @@ class Peer:
 
     def edge(self, i, j, z, information):
         if self.is_flat:
-            return i, j, gtsam.Pose2(*z), gtsam.noiseModel.Gaussian.Information(information)
+            return i, j, gtsam.Pose2(*z), information
         pose = gtsam.Pose3(gtsam.Rot3.Quaternion(*np.roll(z[3:], 1) / np.linalg.norm(z[3:])), z[:3])
-        return i, j, pose, gtsam.noiseModel.Gaussian.Information(np.roll(information, 3, (0, 1)))
+        return i, j, pose, np.roll(information, 3, (0, 1))
 
     def step(self, k):
         factors, guess = gtsam.NonlinearFactorGraph(), None
-        for i, j, measured, noise in self.steps[k - 1]:
+        for i, j, measured, information in self.steps[k - 1]:
+            noise = gtsam.noiseModel.Gaussian.Information(information)
             factors.add(self.between(i, j, measured, noise))
             if abs(i - j) == 1:
                 guess = self.last.compose(measured if i < j else measured.inverse())

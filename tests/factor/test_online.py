@@ -43,7 +43,7 @@ def test_any_sequence_of_changes_to_a_linear_graph_is_solved_exactly(seed):
     estimate, result, every = smoother.update(), graph.optimize(), graph.variables("vector")
     close(estimate[every], result[every])
     close(estimate.covariance(every), result.covariance(every))
-    assert estimate.cost == pytest.approx(result.cost, rel=1e-9)
+    assert graph.cost(estimate).item() == pytest.approx(result.cost, rel=1e-9)
 
 
 @pytest.mark.parametrize("anchored", [True, False], ids=["a prior", "held"])
@@ -55,7 +55,6 @@ def test_a_pose_graph_with_no_guesses_follows_the_batch_solver(anchored):
     result = graph.optimize(estimate)
     assert estimate.converged and not estimate.waiting
     assert result.cost <= graph.cost(estimate) < 1.001 * result.cost
-    assert estimate.cost == pytest.approx(graph.cost(estimate).item())
     expected = result.covariance(poses)
     close(estimate.covariance(poses), expected, 0.02 * expected.max())
     close(estimate.covariance(poses)[77], estimate.covariance(poses[77]), 1e-12)
@@ -179,14 +178,14 @@ def test_a_loop_closure_is_tested_added_and_removed():
     for _ in range(12):
         advance(graph, poses)
     before = smoother.update()
-    seen = before[poses[-1]] - before[poses[2]]
+    seen, cost = before[poses[-1]] - before[poses[2]], graph.cost(before)
     measured = Pose.stack([seen + Pose(0.01, [0.02, 0]), seen + Pose(0, [3, 0])])
     true, false = smoother.chi_squared(
         factor.between(poses[2], poses[-1:] * 2, measured), sigmas=0.01
     )
     assert true < 8 and false > 100
     loop = graph.add(factor.between(poses[2], poses[-1], measured[0]), sigmas=0.01)
-    assert 2 * (smoother.update().cost - before.cost) == pytest.approx(true.item(), rel=0.02)
+    assert 2 * (graph.cost(smoother.update()) - cost).item() == pytest.approx(true.item(), rel=0.02)
     graph.remove(loop)
     close(smoother.update()[poses], before[poses], 1e-5)
 
@@ -226,7 +225,10 @@ def test_custom_manifolds_factors_and_losses():
         estimate = smoother.update()
     result = graph.optimize(estimate)
     close(estimate[direction], result[direction], 1e-4)
-    assert estimate.cost == pytest.approx(result.cost, rel=1e-7) and 2 < estimate[scale] < 2.6
+    assert (
+        graph.cost(estimate).item() == pytest.approx(result.cost, rel=1e-7)
+        and 2 < estimate[scale] < 2.6
+    )
 
 
 def test_a_change_to_what_a_function_captures_reaches_all_its_factors():

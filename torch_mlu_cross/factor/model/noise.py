@@ -11,6 +11,7 @@ from torch import Tensor
 from ..errors import GraphError
 from ..tensors import as_float_tensor
 from .feed import Datum
+from .reuse import bytes_of
 
 FORMS = ("sigmas", "covariance", "information")
 _REQUIREMENTS = {
@@ -64,25 +65,34 @@ class Noise(NamedTuple):
 
 def plain_root(matrix: Tensor) -> np.ndarray | None:
     """The upper Cholesky factor of one matrix, if it is plainly valid. It must not be written to."""
-    return _root_of(tuple(matrix.flatten().tolist()))
+    if matrix.dtype is torch.float64 and matrix.is_contiguous() and (seen := bytes_of([matrix])):
+        return _root_of(seen[0])
+    return _root_of(np.array(matrix.tolist()).tobytes())
 
 
 # Factors that are added one at a time often share their noise, and a smoother asks again at once.
 @functools.lru_cache(maxsize=64)
-def _root_of(entries: tuple[float, ...]) -> np.ndarray | None:
-    size = math.isqrt(len(entries))
-    matrix, diagonal = np.array(entries).reshape(size, size), entries[:: size + 1]
-    if not math.isfinite(sum(entries)):
-        return None
-    is_symmetric = matrix.tobytes() == matrix.T.tobytes()
-    if not is_symmetric and np.abs(matrix - matrix.T).max() > 1e-12 * min(diagonal):
-        return None
-    try:
-        root = np.linalg.cholesky(matrix).T
-    except np.linalg.LinAlgError:
-        return None
-    pairs = zip(root.diagonal().tolist(), diagonal, strict=True)
-    return root if all(pivot * pivot > _SLACK * entry for pivot, entry in pairs) else None
+def _root_of(entries: bytes) -> np.ndarray | None:
+    size = math.isqrt(len(entries) // 8)
+    matrix = np.ndarray((size, size), np.float64, entries)
+    diagonal = matrix.diagonal().tolist()
+    if matrix.tobytes("F") != entries:
+        with np.errstate(invalid="ignore"):
+            if not np.abs(matrix - matrix.T).max() <= 1e-12 * min(diagonal):
+                return None
+    root, failed = _lapack().dpotrf(matrix)
+    # Whatever is not finite reaches a pivot.
+    for pivot, entry in zip(root.diagonal().tolist(), diagonal, strict=True):
+        if not _SLACK * entry < pivot * pivot < math.inf:
+            return None
+    return None if failed else root
+
+
+@functools.cache
+def _lapack() -> Any:
+    from scipy.linalg import lapack
+
+    return lapack
 
 
 def are_sigmas(value: Tensor) -> bool:

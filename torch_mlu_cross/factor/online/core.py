@@ -76,11 +76,11 @@ class Core:
             self._start_from_a_batch_solve()
         mirror.take_in()
         leaving = [] if self.ages.lag is None else self.ages.advance(mirror, time)
-        engine.solve(mirror.every_factor)
+        engine.solve()
         if not leaving:
             return None
         departure = window.marginalize(mirror, leaving)
-        engine.solve(lambda: departure.every_factor(mirror))
+        engine.solve()
         return departure
 
     def _start_from_a_batch_solve(self) -> None:

@@ -41,7 +41,7 @@ def add_variable(address: int, type_address: int, serial: int, row: int) -> int:
     clear(variable.address, count)
     variable.type, variable.width, variable.waiting = own, own.width, 1
     variable.number, variable.serial, variable.row = engine.arrivals, serial, row
-    engine.arrivals += 1
+    engine.arrivals, engine.variables = engine.arrivals + 1, engine.variables + 1
     variable.point = floats(variable.address + 8 * VARIABLE)
     variable.estimate = pointer(variable.point, own.size)
     variable.delta = pointer(variable.estimate, own.size)
@@ -156,6 +156,10 @@ def new_factor(
             remember(engine.memory, variable.first.address, LINK_STATE)
             variable.first.previous = link
         variable.first = link
+    factor.next, engine.first = engine.first, factor
+    if factor.next:
+        remember(engine.memory, factor.next.address, FACTOR_STATE)
+        factor.next.previous = factor
     refresh(engine, factor)
     return factor
 
@@ -184,6 +188,14 @@ def unlink(engine: Engine, factor: Factor) -> None:
         if link.next:
             remember(engine.memory, link.next.address, LINK_STATE)
             link.next.previous = link.previous
+    if factor.previous:
+        remember(engine.memory, factor.previous.address, FACTOR_STATE)
+        factor.previous.next = factor.next
+    else:
+        engine.first = factor.next
+    if factor.next:
+        remember(engine.memory, factor.next.address, FACTOR_STATE)
+        factor.next.previous = factor.previous
     push(engine.memory.released, factor.address)
 
 
@@ -192,7 +204,7 @@ def remove_variable(address: int, variable_address: int) -> None:
     """It has no factors left."""
     engine, variable = at(Engine, address), at(Variable, variable_address)
     will_change(engine, variable)
-    variable.gone = 1
+    variable.gone, engine.variables = 1, engine.variables - 1
     if variable.clique:
         push(engine.dirty, variable.clique.address)
     push(engine.memory.released, variable.address)
@@ -206,6 +218,9 @@ def _count(engine: Engine, link: Link, change: int) -> None:
     variable.pins += change * (1 - (link.role & MOVES))
     if not link.factor.kind:
         variable.priors += change
+    elif not link.factor.kind.is_smooth:
+        variable.rough += change
+    variable.position_radius = variable.other_radius = 0.0
     if not variable.placed:
         push(engine.unplaced, variable.address)
 

@@ -1,7 +1,6 @@
 """Owns the records of a smoother, and takes the compiled steps of an update in their order."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,9 @@ from . import tree as cliques
 from .records import new, numbers_at, structure, view, words_at
 
 _ITERATIONS, _HALVINGS = 50, 12
-_NONE = np.zeros(0, np.int64)
+# For each turn of a `review`. Where new points meet old ones new errors arise, and a border that moved
+# a little in each turn would take many.
+_SHARES = 0.05, 1e-4
 
 
 class Engine:
@@ -61,26 +62,30 @@ class Engine:
         """Keep all that has changed since `begin`, or put it back."""
         memory.finish(self._memory_address, keep)
 
-    def solve(self, every_factor: Callable[[], np.ndarray]) -> None:
+    def solve(self) -> None:
         """Step until the linear terms are close enough to the factors at the estimate."""
         at, record = self.address, self.record
-        for turns_left in reversed(range(_ITERATIONS)):
+        for turn in range(_ITERATIONS):
             self.eliminate()
             before = record.cost
             substitution.substitute(at)
-            verdict = linearization.check(at, False, before)
+            verdict = linearization.check(at, linearization.AS_IT_IS, before)
+            if verdict == linearization.WORSE:
+                # That may be only because factors that were left alone have been seen again.
+                linearization.check(at, linearization.REVERSED, before)
+                before = record.cost
+                verdict = linearization.check(at, linearization.REVERSED, before)
             for _ in range(_HALVINGS):
                 if verdict not in (linearization.WORSE, linearization.NOT_FINITE):
                     break
-                verdict = linearization.check(at, True, before)
+                verdict = linearization.check(at, linearization.HALVED, before)
             if verdict == linearization.NOT_FINITE:
                 raise linearization.NotFiniteError
             if verdict == linearization.SETTLED:
                 return
-            if turns_left:
-                is_local = verdict == linearization.STALE
-                if not linearization.review(at, _NONE if is_local else every_factor()):
-                    return
+            is_local, share = verdict == linearization.STALE, _SHARES[min(turn, len(_SHARES) - 1)]
+            if turn + 1 < _ITERATIONS and not linearization.review(at, is_local, share):
+                return
         record.unsettled = 1
 
     def eliminate(self) -> None:

@@ -28,8 +28,6 @@ class Estimate(Values):
     """The values after an update, as `estimate[variables]`. They never change, and carry no gradient.
 
     Attributes:
-        cost: half the sum of squared whitened residuals, through any loss. It leaves out the
-            factors of a variable that has no start yet.
         converged: False if the update ran out of iterations. The next one then goes on.
         eliminated: how many variables the update eliminated, counting each every time.
         discarded: how many factors the window has lost in this update, because one of their
@@ -42,7 +40,7 @@ class Estimate(Values):
         record, self._values, self._shelves = mirror.engine.record, values, mirror.shelves
         self._precision, self._form = mirror.contents.precision, mirror.contents.precision.format()
         self._covariances, self._read = covariances, dict[Any, np.ndarray]()
-        self.cost, self.converged = max(record.cost, 0.0), not record.unsettled
+        self.converged = not record.unsettled
         self.eliminated, self.discarded = mirror.engine.eliminated, discarded
 
     def __getitem__(self, variables: VariablesLike) -> Any:
@@ -84,7 +82,7 @@ class Estimate(Values):
 
     def __repr__(self) -> str:
         count = sum(len(roster) for roster, _ in self._present.values())
-        return f"<Estimate: {count} variables, {len(self.waiting)} waiting, cost {self.cost}>"
+        return f"<Estimate: {count} variables, {len(self.waiting)} waiting>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Values, (self._snapshot,)

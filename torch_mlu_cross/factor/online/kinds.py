@@ -73,6 +73,7 @@ class FactorKind:
             self._routines["loss"] = routines.loss(batch.loss)
         self.record, self.address = new(
             state.Kind,
+            is_smooth=batch.model.is_measurement and not (batch.loss or batch.model.opaque),
             inputs=len(batch.data) + 1,
             offsets=address(self.offsets),
             **{name: routine.address for name, routine in self._routines.items()},
@@ -97,21 +98,25 @@ class Kinds:
         self._contents = contents
         self._known = weakref.WeakValueDictionary[Hashable, FactorKind]()
         self._recent = collections.deque[FactorKind](maxlen=_MOST_IDLE)
+        self._last: tuple[Sort, FactorKind] | None = None
 
     def forget(self, kind: FactorKind) -> None:
+        self._last = None
         for key in [key for key, own in self._known.items() if own is kind]:
             del self._known[key]
 
     def read(self, entry: Entry) -> tuple[FactorKind, np.ndarray]:
         """The kind, and each factor's data and whitener as a row. A row of no weight is not checked."""
         sort, data = rows_of(entry)
-        kind = self._known.get(sort)
+        # Most factors are like the one before, and a sort is sooner compared than hashed.
+        kind = self._last[1] if self._last and self._last[0] == sort else self._known.get(sort)
         if kind is None or not math.isfinite(np.add.reduce(data, None)):
             _require_finite(entry, sort.split(data))
         if kind is None:
             counts = entry.kept & np.isfinite(data).all(1)
             self._known[sort] = kind = self._bind(entry, sort, data[counts.argmax()])
             self._recent.append(kind)
+        self._last = sort, kind
         return kind, data
 
     def _bind(self, entry: Entry, sort: Sort, row: np.ndarray) -> FactorKind:

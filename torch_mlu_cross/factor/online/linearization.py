@@ -8,6 +8,10 @@ With residuals r and Jacobians J at the estimate, and r0 and J0 from the linear 
 which is about twice the cost that those terms lose. It has no unit, and a linear factor has none.
 Variables are linearised again when the errors together, or any one of them, exceed the tolerance.
 
+A loop closure moves most variables, and to evaluate all their factors would take longer than the rest
+of the update. A smooth factor's error grows at most as the fourth power of the deltas. So a check tells
+how far a variable's delta can grow unwatched, and its factors are left alone within that radius.
+
 A variable that a marginal prior depends on keeps its point. Its factors take their Jacobians there
 and their residuals at the estimate, so that all agree on what cannot be observed (first-estimate
 Jacobians). It gives up its point only when a Jacobian has become grossly wrong.
@@ -17,16 +21,24 @@ import numpy as np
 
 from ..sparse.calls import address_of
 from ..sparse.compiled import Floats, helper, inlined, kernel, pointer
+from ..sparse.emitter import LANES, Code, Value, emitted
 from .edits import account, refresh, relinearize
 from .evaluation import dot, evaluate, retract, through_loss
 from .memory import push, remember, reserve
 from .records import at, copy, floats, many
-from .state import FACTOR_STATE, Engine, Factor, Variable, allowance, link_of, new_stamp
+from .state import (
+    FACTOR_STATE,
+    Engine,
+    Factor,
+    Variable,
+    allowance,
+    link_of,
+    new_stamp,
+    will_change,
+)
 
 # One factor may have the allowance of this many rows, however many others are exact.
 _LOCAL = 300
-# What is linearised again has at least this share of the error that set it off.
-_SHARE = 0.05
 # A first-estimate Jacobian that is off by this share, squared, is given up.
 _GROSS = 0.3**2
 # Running sums that have fallen to this share of their peak have lost too many digits.
@@ -36,6 +48,10 @@ _FORCED = 10.0 * _LOCAL
 # Verdicts on a step: the errors are small; some of the checked factors' are not; their sum is not;
 # the cost has risen; or the `culprit` is not finite.
 SETTLED, STALE, ADRIFT, WORSE, NOT_FINITE = range(5)
+# What a check first does to the step. All but the first have every factor that it touches evaluated.
+AS_IT_IS, REVERSED, HALVED = range(3)
+# A squared radius is at least and at most this many times the squared delta that was checked.
+_LEAST_GROWTH, _MOST_GROWTH = 1.25**2, 8.0**2
 
 
 class NotFiniteError(Exception):
@@ -43,13 +59,13 @@ class NotFiniteError(Exception):
 
 
 @inlined
-def _add_image(factor: Factor, scale: float, target: Floats) -> None:
-    """Add `scale` times J delta."""
+def _subtract_image(factor: Factor, target: Floats) -> None:
+    """Subtract J delta."""
     for k in range(factor.arguments):
         link = link_of(factor, k)
         block, width = pointer(factor.linear, factor.rows * (1 + link.column)), link.variable.width
         for i in range(factor.rows):
-            target[i] += scale * dot(pointer(block, i * width), link.variable.delta, width, 1)
+            target[i] -= dot(pointer(block, i * width), link.variable.delta, width, 1)
 
 
 @kernel
@@ -64,15 +80,19 @@ def linearize(address: int) -> None:
         if factor.saved != engine.memory.transaction:
             remember(engine.memory, address_of(linear), count)
             factor.saved = engine.memory.transaction
-        square, apart = evaluate(engine, factor, np.bool_(True), linear), 0.0
+        square, apart = evaluate(engine, factor, np.bool_(True), linear), False
         for k in range(factor.arguments):
             variable = link_of(factor, k).variable
-            apart += dot(variable.delta, variable.delta, variable.width, 1)
+            if dot(variable.delta, variable.delta, variable.width, 1):
+                # Its neighbours may have other points than they had when the radii were found.
+                will_change(engine, variable)
+                variable.position_radius = variable.other_radius = 0.0
+                apart = True
         if apart:
             other = floats(reserve(engine.d, count))
             evaluate(engine, factor, np.bool_(False), other)
             copy(pointer(linear, factor.rows), pointer(other, factor.rows), count - factor.rows)
-            _add_image(factor, -1.0, linear)
+            _subtract_image(factor, linear)
         cost, factor.weight = through_loss(engine, factor, square)
         total = cost
         for k in range(count):
@@ -85,17 +105,25 @@ def linearize(address: int) -> None:
 
 
 @kernel
-def check(address: int, halve: bool, cost_before: float) -> int:
-    """Find the errors after a step, which is first halved if asked, and give a verdict on it."""
+def check(address: int, change: int, cost_before: float) -> int:
+    """Find the errors after a step, and give a verdict on it."""
     engine = at(Engine, address)
     stamp, moved = new_stamp(engine), many(Variable, engine.moved.items)
-    engine.checked.count, engine.worst = 0, 0.0
+    engine.checked.count, engine.doubted.count, engine.worst = 0, 0, 0.0
     for number in range(engine.moved.count):
         variable = moved[number]
-        if halve:
-            for j in range(variable.width):
-                variable.delta[j] = 0.5 * (variable.delta[j] + variable.scratch[j])
-        retract(engine, variable, variable.point, variable.delta, variable.estimate)
+        delta, former = variable.delta, variable.scratch
+        for j in range(0 if change == AS_IT_IS else variable.width):
+            if change == HALVED:
+                delta[j] = 0.5 * (delta[j] + former[j])
+            else:
+                delta[j], former[j] = former[j], delta[j]
+        retract(engine, variable, variable.point, delta, variable.estimate)
+        position, other = _squares(variable)
+        is_within = position <= variable.position_radius and other <= variable.other_radius
+        if is_within and change == AS_IT_IS and not variable.rough:
+            continue
+        push(engine.doubted, variable.address)
         link = variable.first
         while link:
             if link.factor.active and link.factor.mark != stamp:
@@ -111,33 +139,34 @@ def check(address: int, halve: bool, cost_before: float) -> int:
         cost, weight = through_loss(engine, factor, square)
         predicted = pointer(found, count)
         copy(predicted, factor.linear, rows)
-        _add_image(factor, 1.0, predicted)
         error, keeps_point = 0.0, False
+        for k in range(factor.arguments):
+            link = link_of(factor, k)
+            variable, first = link.variable, rows * (1 + link.column)
+            keeps_point |= variable.priors > 0
+            if variable.clique:
+                old, new = pointer(factor.linear, first), pointer(found, first)
+                step, stiffness, width = variable.delta, variable.stiffness, variable.width
+                error += _compare(
+                    (old, new, found, predicted, step, stiffness, rows, width, weight)
+                )
+        if keeps_point:
+            error = _is_gross(factor, found) * _FORCED * allowance(engine)
         for i in range(rows):
             error += (weight * found[i] - predicted[i]) ** 2
-        for k in range(factor.arguments):
-            keeps_point |= link_of(factor, k).variable.priors > 0
-        if keeps_point:
-            error += _is_gross(factor, found) * _FORCED * allowance(engine)
-        else:
-            for k in range(factor.arguments):
-                link = link_of(factor, k)
-                variable, first = link.variable, rows * (1 + link.column)
-                for j in range(variable.width if variable.clique else 0):
-                    new = dot(found, pointer(found, first + j), rows, variable.width)
-                    old = dot(found, pointer(factor.linear, first + j), rows, variable.width)
-                    error += (weight * (weight * new - old)) ** 2 / (variable.stiffness[j] + 1e-150)
         if not error + cost < 1e150:
             engine.culprit = factor
             return NOT_FINITE
         engine.curvature = max(engine.curvature, error)
         # After a shortened step the tree has another solution than the variables have.
-        error += halve * _FORCED * allowance(engine)
+        error += (change == HALVED) * _FORCED * allowance(engine)
         remember(engine.memory, factor.address, FACTOR_STATE)
         account(engine, factor, cost, square * weight**2, error)
         engine.worst = max(engine.worst, error)
 
     allowed = allowance(engine)
+    for number in range(engine.doubted.count):
+        _trust(at(Variable, engine.doubted.items[number]), allowed)
     is_adrift = engine.error > allowed * engine.rows
     # First-estimate Jacobians lead to a point near the least cost, so a small rise is no failure.
     has_risen = engine.cost - cost_before > allowed * (engine.rows + 1 / engine.tolerance)
@@ -146,6 +175,50 @@ def check(address: int, halve: bool, cost_before: float) -> int:
     if is_adrift or engine.unsettled or _CANCELLED * engine.peak > max(allowed, engine.error):
         return ADRIFT
     return STALE if engine.worst > allowed * _LOCAL else SETTLED
+
+
+@inlined
+def _squares(variable: Variable) -> tuple[float, float]:
+    """Of its delta's position, and of the rest. They have different units."""
+    dim, rest = variable.type.dim, pointer(variable.delta, variable.type.dim)
+    return dot(variable.delta, variable.delta, dim, 1), dot(rest, rest, variable.width - dim, 1)
+
+
+@inlined
+def _trust(variable: Variable, allowed: float) -> None:
+    """Set the radii within which its factors, which were just checked, keep to their allowances."""
+    link, share = variable.first, 1 / _MOST_GROWTH**2
+    while link:
+        share = max(share, link.factor.error / (allowed * link.factor.rows))
+        link = link.next
+    growth, (position, other) = max(1 / np.sqrt(share), _LEAST_GROWTH), _squares(variable)
+    variable.position_radius, variable.other_radius = growth * position, growth * other
+
+
+@emitted
+def _compare(
+    code: Code,
+    old: Value,
+    new: Value,
+    residual: Value,
+    predicted: Value,
+    step: Value,
+    stiffness: Value,
+    rows: Value,
+    width: Value,
+    weight: Value,
+) -> Value:
+    """For one argument's blocks: add J0 step to `predicted`, and give its columns' part of the error."""
+    (error,) = code.sums(1)
+    with code.loop(0, width, LANES) as j:
+        mask = code.mask(width - j)
+        (slope,), own = code.sums(1), code.load(step + j, mask)
+        with code.loop(0, rows) as i:
+            before = code.load(old + i * width + j, mask)
+            slope[0] += (code.load(new + i * width + j, mask) * weight - before) * residual[i]
+            predicted[i] += code.total(before * own)
+        error[0] += slope[0] * slope[0] / (code.load(stiffness + j, mask) + code.number(1e-150))
+    return code.total(error[0]) * weight * weight
 
 
 @helper
@@ -159,22 +232,24 @@ def _is_gross(factor: Factor, found: Floats) -> bool:
 
 
 @kernel
-def review(address: int, every: np.ndarray) -> bool:
-    """Linearise again the worst of the checked factors, or of `every` factor if those are given.
+def review(address: int, is_local: bool, share: float) -> bool:
+    """Linearise again the worst of the checked factors, or of all. Returns whether there were any.
 
-    Returns whether there were any.
+    Those are the ones that have this `share` of the error that set it off.
     """
     engine = at(Engine, address)
-    factors, count = many(Factor, engine.checked.items), engine.checked.count
-    least = _SHARE * _LOCAL * allowance(engine)
-    if len(every):
-        factors, count = many(Factor, pointer(every, 0)), len(every)
+    least = share * _LOCAL * allowance(engine)
+    if not is_local:
         engine.cost = engine.square = engine.error = engine.peak = 0.0
-        for number in range(count):
-            engine.cost += factors[number].cost
-            engine.square += factors[number].square
-            engine.error += factors[number].error
-        least = _SHARE * allowance(engine) * engine.rows / max(engine.factors, 1)
+        factor, engine.checked.count = engine.first, 0
+        while factor:
+            engine.cost += factor.cost
+            engine.square += factor.square
+            engine.error += factor.error
+            push(engine.checked, factor.address)
+            factor = factor.next
+        least = share * allowance(engine) * engine.rows / max(engine.factors, 1)
+    factors, count = many(Factor, engine.checked.items), engine.checked.count
     engine.unsettled, engine.worst, stamp = 0, 0.0, new_stamp(engine)
     for number in range(count):
         factor = factors[number]

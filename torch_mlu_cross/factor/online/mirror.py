@@ -145,11 +145,6 @@ class Mirror:
         shelf = self.shelves.get(key[0])
         return shelf.places.get(key[1], (0,))[0] if shelf else 0
 
-    def every_factor(self) -> np.ndarray:
-        every = itertools.chain.from_iterable([added.addresses for added in self.added.values()])
-        found = np.fromiter(every, np.int64)
-        return found[found != 0]
-
     def arguments_of(self, measurement: Measurement, roles: list[int]) -> np.ndarray:
         """A row for each factor, with each variable's address and then its role."""
         if not measurement.shape:

@@ -79,7 +79,7 @@ def replay(graph: Graph, keep_guess: bool, progress: Callable[[str], None] | Non
         ]
         seconds.append(time.perf_counter() - began)
         if progress and began > shown + _PAUSE:
-            progress(f"pose {step + 1} of {len(arrivals)}: cost {estimate.cost:.6g}")
+            progress(f"pose {step + 1} of {len(arrivals)}: {1e3 * seconds[-1]:.2f} ms")
             shown = began
     found = snapshot_of(estimate).state
     state = {space: found.get(space, guesses[space])[:, :, own] for space, own in serials.items()}

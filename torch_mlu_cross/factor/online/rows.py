@@ -9,7 +9,7 @@ import scipy.linalg
 import torch
 
 from ..errors import GraphError
-from ..manifolds.groups import Transform
+from ..manifolds.groups import Transform, group_of
 from ..manifolds.protocol import Space
 from ..model import noise
 from ..model.closures import Captured
@@ -18,6 +18,7 @@ from ..model.feed import Datum
 from ..model.losses import Loss
 from ..model.model import Model
 from ..model.table import Selection
+from ..pose import Pose
 from ..problem.contents import Contents
 from ..problem.prepared import Entry
 from ..problem.store import AddedFactors
@@ -55,25 +56,42 @@ def rows_of(entry: Entry) -> tuple[Sort, np.ndarray]:
             f"{describe(measurement, int(entry.kept.argmax()))} is a hard constraint, which a "
             "smoother cannot take; remove it, and add it with small sigmas"
         )
-    rank, arrays, layout = len(measurement.shape), [], []
+    rank, layout = len(measurement.shape), []
     for datum in measurement.data.values():
-        arrays.append(numbers := numbers_of(datum))
-        axes = numbers.shape[rank if datum.rank is None else numbers.ndim - datum.rank :]
-        layout.append((axes, None if numbers.dtype.kind == "f" else datum.tensor.dtype))
-    arrays.append(_whitener(entry))
+        value = datum.value
+        if isinstance(value, Transform):
+            layout.append(((group_of(value).size,), None))
+        else:
+            axes = tuple(value.shape[rank if datum.rank is None else value.ndim - datum.rank :])
+            layout.append((axes, None if value.is_floating_point() else value.dtype))
     is_matrix = measurement.noise is not None and measurement.noise.form != "sigmas"
     layout.append(((entry.size,) * (1 + is_matrix), None))
     spaces = tuple([argument.table.space for argument in measurement.arguments])
     expected = tuple(measurement.expected.items())
     sort = Sort(measurement.model, entry.size, entry.loss, spaces, tuple(layout), expected)
 
-    count = measurement.count
-    if count == 1:
-        return sort, np.concatenate(arrays, None, dtype=np.float64)[None]
-    rows = np.empty((count, sum([math.prod(axes) for axes, _ in layout])))
+    if measurement.count == 1:
+        row: list[float] = []
+        for datum in measurement.data.values():
+            row += _listed(datum)
+        return sort, np.array([row + _whitener(entry).ravel().tolist()], np.float64)
+    rows = np.empty((measurement.count, sum([math.prod(axes) for axes, _ in layout])))
+    arrays = *map(numbers_of, measurement.data.values()), _whitener(entry)
     for target, numbers in zip(sort.split(rows), arrays, strict=True):
         target[:] = numbers
     return sort, rows
+
+
+def _listed(datum: Datum) -> list[float]:
+    """For one factor, this is several times as quick as `numbers_of`."""
+    value, found = datum.value, []
+    if isinstance(value, Pose):
+        parts = [value.t, value.phi]
+    else:
+        parts = [value.vector() if isinstance(value, Transform) else value]
+    for part in parts:
+        found += (part if part.ndim == 1 else part.flatten()).tolist()
+    return found
 
 
 def add_rows(

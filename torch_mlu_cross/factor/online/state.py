@@ -46,6 +46,7 @@ class Type(Record):
 class Kind(Record):
     """What like factors share. `offsets` are those of its `inputs` in a factor's data."""
 
+    is_smooth: int
     inputs: int
     offsets: Words
     linearization: Routine
@@ -66,6 +67,8 @@ class Variable(Record):
         held: it anchors a piece of the graph that would float otherwise.
         moves, pins, priors: how many of its factors move it with the world, do not, and are priors
             from marginalisation.
+        rough: how many of its factors are not known to be smooth.
+        position_radius, other_radius: squared, how far those two parts of its delta are trusted.
         mark, index, place, moved, scratch: scratch.
         changed, recent, leaving: the last transactions that changed it, that gave it a new factor,
             and that had it marginalised.
@@ -83,6 +86,9 @@ class Variable(Record):
     moves: int
     pins: int
     priors: int
+    rough: int
+    position_radius: float
+    other_radius: float
     width: int
     type: Type
     number: int
@@ -120,6 +126,7 @@ class Factor(Record):
     """Its links follow it in memory, then its `linear` terms, and then its `data`.
 
     Attributes:
+        next, previous: in the engine's list of all.
         clique: the one that it was assembled into.
         active: all its variables are placed.
         cost, square, error: when last looked at: its cost; its squared residual, times its loss's
@@ -133,6 +140,8 @@ class Factor(Record):
         pending, saved, mark: marks, of which the first two are transactions.
     """
 
+    next: Factor
+    previous: Factor
     clique: Clique
     active: int
     gone: int
@@ -202,8 +211,9 @@ class Clique(Record):
 class Engine(Record):
     """
     Attributes:
-        cost, square, error, rows, factors: sums over the active factors.
+        cost, square, error, rows, factors: sums over the active factors, as each was last seen.
         peak: the largest that those sums have been since they were last added up anew.
+        first: of the list of all factors.
         curvature: the largest error that a factor has had. It is only rounding if all are linear.
         unsettled: the last update ran out of iterations.
         stamp: counts up, for marks.
@@ -212,7 +222,8 @@ class Engine(Record):
         unplaced: the variables that may now be given a start.
         top, assembled, orphans: the variables, factors and subtrees from which new cliques are made.
         roots: the new cliques that have no parent.
-        moved, checked: the variables that the last substitution changed, and their factors.
+        moved, doubted, checked: the variables that the last substitution changed, those of them that
+            are outside their radii, and the factors of those.
         changed, published: the variables to publish, and the rows that were published last time.
         absorbed, priors: the factors that marginalisation has removed, and that it has made.
         a, b, c, d, e: scratch.
@@ -226,6 +237,8 @@ class Engine(Record):
     factors: int
     unsettled: int
     arrivals: int
+    first: Factor
+    variables: int
     curvature: float
     tolerance: float
     stamp: int
@@ -241,6 +254,7 @@ class Engine(Record):
     orphans: Stack
     roots: Stack
     moved: Stack
+    doubted: Stack
     checked: Stack
     changed: Stack
     published: Stack
@@ -255,7 +269,7 @@ class Engine(Record):
 
 VARIABLE, LINK, FACTOR, CLIQUE = map(size_of, (Variable, Link, Factor, Clique))
 # How many of the first fields can change, and outlive a kernel.
-ENGINE_STATE, VARIABLE_STATE, LINK_STATE, FACTOR_STATE, CLIQUE_STATE = 9, 12, 2, 7, 4
+ENGINE_STATE, VARIABLE_STATE, LINK_STATE, FACTOR_STATE, CLIQUE_STATE = 11, 15, 2, 9, 4
 # The mean squared residual counts as at least this. Exact data would leave no tolerance otherwise.
 _QUIETEST = 1e-8
 

@@ -10,9 +10,10 @@ from .memory import push, reserve
 from .records import at, clear, copy, floats
 from .state import RIGID, Clique, Engine, Factor, Variable, allowance, new_stamp, will_change
 
-# A variable stays as it is unless its change, squared and in sigmas, is this share of an allowance.
+# A variable stays as it is unless its change, squared and in sigmas, is this many allowances in a
+# new clique, or this many for each of its rows in an old one, where its neighbours lag along with it.
 # Nor may that lose much more than linearising does, so a linear graph is solved to `_EXACT`.
-_VISIBLE, _EXACT = 0.1, 1e-24
+_VISIBLE_IN_TOP, _VISIBLE, _EXACT = 0.1, 3.0, 1e-24
 # It is undetermined if it moves by this much along a null direction of about unit length.
 _INVOLVED = 1e-6
 
@@ -27,7 +28,9 @@ def substitute(address: int) -> int:
     engine = at(Engine, address)
     todo, now, stamp = engine.a, engine.memory.transaction, new_stamp(engine)
     todo.count = engine.moved.count = 0
-    visible = min(_VISIBLE * allowance(engine), max(100 * engine.curvature, _EXACT))
+    most, rows = max(100 * engine.curvature, _EXACT), engine.rows / max(engine.variables, 1)
+    in_top = min(_VISIBLE_IN_TOP * allowance(engine), most)
+    below = min(_VISIBLE * rows * allowance(engine), most)
     for k in range(engine.roots.count):
         if at(Clique, engine.roots.items[k]).retired != now:
             push(todo, engine.roots.items[k])
@@ -35,6 +38,7 @@ def substitute(address: int) -> int:
     while todo.count:
         todo.count -= 1
         clique = at(Clique, todo.items[todo.count])
+        visible = in_top if clique.fresh == now else below
         clique.fresh, is_loose = 0, clique.nulls > 0
         for k in range(clique.variable_count):
             is_loose |= clique.variables[k].waiting != 0

@@ -109,12 +109,6 @@ class Departure(NamedTuple):
     priors: dict[int, Measurement]
     discarded: int
 
-    def every_factor(self, mirror: Mirror) -> np.ndarray:
-        """Those that the engine has now."""
-        gone = {mirror.added[n].addresses[k] for n, own in self.absorbed.items() for k in own}
-        old = [one for one in mirror.every_factor().tolist() if one not in gone]
-        return np.array([*old, *self.priors], np.int64)
-
     def apply(self, mirror: Mirror) -> None:
         """To the graph. `mirror` has then no need of its journal."""
         serials: dict[Any, list[int]] = {}
