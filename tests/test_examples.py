@@ -36,6 +36,16 @@ def test_localise(tmp_path):
     assert fused < alone / 3
 
 
+@pytest.mark.parametrize(
+    ("flights", "within"), [(2, 4), pytest.param(50, 0.8, marks=pytest.mark.slow)]
+)
+def test_the_errors_of_visual_inertial_odometry_agree_with_its_covariances(
+    tmp_path, flights, within
+):
+    (nees,) = numbers(r"NEES (\S+)", run_example("visual_inertial", flights, tmp_path))
+    assert nees == pytest.approx(6, abs=within)
+
+
 def test_plan(tmp_path):
     assert run_example("plan", 25, tmp_path).count("converged, feasible True, clearance -") == 2
 

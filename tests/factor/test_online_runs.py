@@ -185,3 +185,12 @@ def test_solve_online_shows_progress_and_refuses_the_options_of_a_batch(tmp_path
 def test_public_graphs_replayed(name, within):
     graph = factor.read(shared_file(name))
     assert replay(graph, False, None).cost == pytest.approx(graph.optimize().cost, rel=within)
+
+
+def test_the_kitti_logs_run_online_as_in_isam2():
+    pytest.importorskip("gtsam")
+    from .kitti import Drive
+
+    drive = Drive()
+    (_, ours), (_, theirs) = drive.ours_online(), drive.isam2_online()
+    assert np.sqrt(np.square(ours - theirs).sum(1).mean()) < 0.05
