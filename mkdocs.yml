@@ -56,6 +56,7 @@ nav:
       - false-measurements.md
       - graph-files.md
       - cameras.md
+      - online.md
       - imu.md
       - robotics.md
       - constraints.md
@@ -73,11 +74,13 @@ nav:
       - solving.md
       - compiler.md
       - elimination.md
+      - online-method.md
       - sweep-cache.md
       - architecture.md
   - See the figures:
       - op-benchmark.md
       - factor-benchmark.md
+      - online-benchmark.md
       - robotics-benchmark.md
       - cameras-benchmark.md
       - control-benchmark.md

@@ -156,7 +156,7 @@ def test_two_pieces_are_held_apart_until_a_factor_joins_them():
 
 
 def test_fixing_and_freeing():
-    graph, smoother, poses = begun()
+    graph, smoother, poses = begun(tolerance=1e-6)
     for _ in range(8):
         advance(graph, poses)
     changes = [

@@ -24,7 +24,7 @@ FORMAT_1 = Path(__file__).parent / "released" / "smoother-1.npz"
 
 @pytest.mark.parametrize("lag", [None, 6])
 def test_a_resumed_run_goes_on_as_if_it_had_not_stopped(tmp_path, lag):
-    graph, smoother, poses = begun(anchored=False, lag=lag)
+    graph, smoother, poses = begun(anchored=False, lag=lag, tolerance=1e-6)
     landmark = graph.add_vectors(1, dim=2, name="landmark", ids=7)[0]
     graph.add(factor.landmark_position(poses[0], landmark, [1.0, 2.0]), information=np.eye(2) + 1)
     smoother.keep(landmark)
@@ -187,6 +187,7 @@ def test_public_graphs_replayed(name, within):
     assert replay(graph, False, None).cost == pytest.approx(graph.optimize().cost, rel=within)
 
 
+@pytest.mark.slow
 def test_the_kitti_logs_run_online_as_in_isam2():
     pytest.importorskip("gtsam")
     from .kitti import Drive

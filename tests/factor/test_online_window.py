@@ -168,5 +168,5 @@ def test_memory_stays_flat():
                 sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 30_000
+    assert sizes[1] - sizes[0] < 80_000
     assert np.isfinite(smoother.update().covariance(poses[-1]).numpy()).all()

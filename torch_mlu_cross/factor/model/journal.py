@@ -38,6 +38,11 @@ class Journals:
         self._open = [*(one for one in self._open if one()), weakref.ref(journal)]
         return journal
 
+    @property
+    def are_read(self) -> bool:
+        """Whether one has been opened, as by a smoother."""
+        return bool(self._open)
+
     def guess(self, table: Table, serials: np.ndarray, guess: Datum) -> None:
         for reference in self._open:
             if journal := reference():

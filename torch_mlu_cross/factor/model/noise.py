@@ -1,5 +1,6 @@
 """Noise, given in one of three forms, and the whitening that follows from it."""
 
+import array
 import functools
 import math
 from typing import Any, NamedTuple
@@ -11,7 +12,6 @@ from torch import Tensor
 from ..errors import GraphError
 from ..tensors import as_float_tensor
 from .feed import Datum
-from .reuse import bytes_of
 
 FORMS = ("sigmas", "covariance", "information")
 _REQUIREMENTS = {
@@ -49,7 +49,10 @@ class Noise(NamedTuple):
 
     @property
     def is_one_small_matrix(self) -> bool:
-        return self.form != "sigmas" and self.value.numel() == self.value.shape[-1] ** 2 <= _FEW**2
+        value = self.value
+        if self.form == "sigmas" or (count := value.numel()) > _FEW**2:
+            return False
+        return value.ndim == 2 or count == value.shape[-1] ** 2
 
     def is_plainly_valid(self) -> bool:
         """A quick test that nearly all valid noise passes. `whitener` judges the rest."""
@@ -65,9 +68,7 @@ class Noise(NamedTuple):
 
 def plain_root(matrix: Tensor) -> np.ndarray | None:
     """The upper Cholesky factor of one matrix, if it is plainly valid. It must not be written to."""
-    if matrix.dtype is torch.float64 and matrix.is_contiguous() and (seen := bytes_of([matrix])):
-        return _root_of(seen[0])
-    return _root_of(np.array(matrix.tolist()).tobytes())
+    return _root_of(array.array("d", matrix.flatten().tolist()).tobytes())
 
 
 # Factors that are added one at a time often share their noise, and a smoother asks again at once.

@@ -118,6 +118,10 @@ class Table:
     def roster(self) -> "Roster":
         return Roster(self, self.labels.present())
 
+    @functools.cached_property
+    def no_guess(self) -> Datum:
+        return Datum(self.space.identity(), 1, True)
+
     def label(self, serial: int) -> str:
         return "{} {}".format(*self.labels.of(int(serial)))
 

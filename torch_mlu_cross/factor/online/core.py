@@ -25,6 +25,7 @@ from .linearization import NotFiniteError
 from .mirror import Mirror, Start
 from .publisher import Publisher
 from .rows import describe
+from .warm_up import warm_up
 
 _T = TypeVar("_T")
 # A first update with so many variables takes its start from the batch solver, which finds one
@@ -71,6 +72,7 @@ class Core:
 
     def _solve(self, time: float | None) -> window.Departure | None:
         mirror, engine = self.mirror, self.engine
+        warm_up(self.ages.lag is not None)
         engine.begin()
         if not mirror.keys and not mirror.starts:
             self._start_from_a_batch_solve()

@@ -34,7 +34,7 @@ class VariableType:
     """A `state.Type`, and all that it points at."""
 
     def __init__(self, space: Space) -> None:
-        self.space, self.identity = space, space.identity().cpu().numpy()
+        self.space, self.identity = space, space.identity().cpu().numpy().copy()
         self._latest, self._retraction = self.identity.copy(), routines.retraction(space)
         self.record, self.address = new(
             state.Type,
@@ -66,6 +66,13 @@ class FactorKind:
         self.roles = roles_of(batch.symmetry, batch.spaces, batch.size)
         self.breaks = breaks_of(batch.symmetry)
         self.offsets = np.cumsum([0] + [x.numel() for x in (*batch.data, batch.whitener)])
+        self.whitener = int(self.offsets[-2])
+        # For each point that it sees, where that and its observer are among `Mirror.arguments_of`.
+        self.sightings = [
+            [2 * k, 2 * self.roles.index(state.MOVES)]
+            for k, role in enumerate(self.roles)
+            if role & state.SEEN
+        ]
         self._routines = {"linearization": routines.linearization(batch, dtype)}
         if batch.model.depth:
             self._routines["depth"] = routines.depth(batch, dtype)
@@ -178,6 +185,7 @@ def breaks_of(own: Symmetry) -> int:
     return Motion.SIMILARITY.value - own.motions.value + state.INVERTED * own.inverted
 
 
+@functools.lru_cache(maxsize=64)
 def symmetry_of(breaks: int, moving: tuple[int, ...]) -> Symmetry:
     motions = Motion(Motion.SIMILARITY.value & ~breaks)
     return Symmetry(motions, moving, bool(breaks & state.INVERTED)) if moving else ABSOLUTE

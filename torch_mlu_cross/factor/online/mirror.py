@@ -209,6 +209,11 @@ class Mirror:
 
     def _take_guesses(self, table: Table, serials: list[int], datum: Datum) -> None:
         shelf = self.shelves.get(table) or self.shelves.setdefault(table, Shelf(table))
+        if datum is table.no_guess:
+            for serial in filter(table.labels.has, serials):
+                variable = self._add_variable(shelf, serial)
+                edits.set_guess(self.engine.address, variable, shelf.type.identity, False)
+            return
         at, space, identity = self.engine.address, table.space, shelf.type.identity.tolist()
         values = numbers_of(datum).astype(np.float64, "C").reshape(-1, space.size)
         if type(space).normalized is not Space.normalized:
@@ -232,7 +237,7 @@ class Mirror:
         ]
         return own[-1] is not datum
 
-    def _add_variable(self, shelf: Shelf, serial: int) -> None:
+    def _add_variable(self, shelf: Shelf, serial: int) -> int:
         if not shelf.spare:
             shelf.rows.append(self.size)
             self.size += 2 + shelf.table.space.size
@@ -243,6 +248,7 @@ class Mirror:
         self.changes.put(shelf.places, serial, (variable, row))
         self.changes.put(self.keys, variable, (shelf.table, serial))
         self.arrived.append((shelf.table, serial))
+        return variable
 
     def _take_state(self, key: Key) -> None:
         """Whether it is fixed, or gone."""
@@ -313,22 +319,15 @@ class Mirror:
         else:
             kind, data = self.kinds.read(entry)
             arguments = self.arguments_of(measurement, kind.roles)
-            counts = entry.kept
-            # Only a matrix can vanish, and it then starts with a zero.
-            if np.count_nonzero(data[:, kind.offsets[-2]]) < len(data):
-                counts = counts & data[:, kind.offsets[-2] :].any(1)
-                self.changes.put(self._muted, number, None if counts.all() else True)
-            addresses = [
-                edits.add_factor(
-                    at, kind.address, entry.size, kind.breaks, arguments[k], data[k], number, k
-                )
-                if is_in
-                else 0
-                for k, is_in in enumerate(counts.tolist())
-            ]
-            for k, role in enumerate(kind.roles):
-                if role & state.SEEN:
-                    frame = kind.roles.index(state.MOVES)
-                    self.sightings += arguments[:, [2 * k, 2 * frame]][counts].tolist()
+            counts, first = entry.kept.tolist(), kind.whitener
+            addresses, described = [0] * len(counts), (kind.address, entry.size, kind.breaks)
+            for k, is_kept in enumerate(counts):
+                row = data[k]
+                if is_kept and (row[first] or row[first:].any()):
+                    addresses[k] = edits.add_factor(at, *described, arguments[k], row, number, k)
+                elif is_kept:
+                    self.changes.put(self._muted, number, True)
+            for columns in kind.sightings:
+                self.sightings += itertools.compress(arguments[:, columns].tolist(), addresses)
             added = Added(entry, kind, addresses)
         self.changes.put(self.added, number, added)

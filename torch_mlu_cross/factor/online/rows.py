@@ -56,7 +56,7 @@ def rows_of(entry: Entry) -> tuple[Sort, np.ndarray]:
             f"{describe(measurement, int(entry.kept.argmax()))} is a hard constraint, which a "
             "smoother cannot take; remove it, and add it with small sigmas"
         )
-    rank, layout = len(measurement.shape), []
+    rank, layout = len(measurement.shape), list[Any]()
     for datum in measurement.data.values():
         value = datum.value
         if isinstance(value, Transform):

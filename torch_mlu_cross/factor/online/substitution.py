@@ -13,7 +13,7 @@ from .state import RIGID, Clique, Engine, Factor, Variable, allowance, new_stamp
 # A variable stays as it is unless its change, squared and in sigmas, is this many allowances in a
 # new clique, or this many for each of its rows in an old one, where its neighbours lag along with it.
 # Nor may that lose much more than linearising does, so a linear graph is solved to `_EXACT`.
-_VISIBLE_IN_TOP, _VISIBLE, _EXACT = 0.1, 3.0, 1e-24
+_VISIBLE_IN_TOP, _VISIBLE, _EXACT = 0.1, 8.0, 1e-24
 # It is undetermined if it moves by this much along a null direction of about unit length.
 _INVOLVED = 1e-6
 

@@ -35,7 +35,7 @@ FEW = 24
 # own would: this many for each entry that would be passed up, and this many for any front.
 _FLOPS_PER_ENTRY, _FLOPS_PER_FRONT = 12, 1500
 # A variable that is eliminated again anyway is linearised again for this share of an allowance.
-_WORTH_TAKING = 0.01
+_WORTH_TAKING = 0.3
 
 
 @kernel

@@ -42,6 +42,8 @@ class Ages:
             for own in (stamps, self.kept, self.given):
                 put(own, key, None)
         new = [key for key in mirror.arrived if key not in stamps]
+        for table, _ in mirror.arrived:
+            mirror.shelves[table].type.allow_priors()
         timed = self.clock.get("timed", time is not None or bool(self.given))
         if not timed and (time is not None or self.given):
             raise GraphError(
@@ -153,10 +155,7 @@ def _prior_at(mirror: Mirror, address: int) -> Measurement:
     links = words_at(address + 8 * state.FACTOR, state.LINK * factor.arguments)
     keys = [mirror.keys[one] for one in links[_VARIABLE :: state.LINK]]
     moving = tuple([k for k, role in enumerate(links[_ROLE :: state.LINK]) if role])
-    size = 0
-    for table, _ in keys:
-        mirror.shelves[table].type.allow_priors()
-        size += table.space.size
+    size = sum([table.space.size for table, _ in keys])
     origins, terms = np.empty(size), np.empty((factor.rows, factor.columns + 1))
     absorption.read_prior(address, origins, terms)
     variables = [Selection(table, np.array(serial)) for table, serial in keys]

@@ -31,6 +31,9 @@ if TYPE_CHECKING:
     from .problem import Problem
     from .structure import Structure
 
+# Single factors share their flags, which are never written to.
+_OF_ONE = np.array([False]), np.array([True])
+
 
 class Contents:
     """
@@ -58,7 +61,8 @@ class Contents:
         if isinstance(given, int):
             if given < 0:
                 raise GraphError(f"cannot add {given} variables")
-            guess, shape = Datum(space.identity(), 1, True), (given,)
+            known = self.tables.get(space)
+            guess, shape = known.no_guess if known else Datum(space.identity(), 1, True), (given,)
         else:
             guess = Datum.of(space.accept(given, what), 1, given)
             shape = tuple(guess.tensor.shape[:-1][-1:])
@@ -109,11 +113,7 @@ class Contents:
         bounds: tuple[Any, Any] | None = None,
     ) -> Entry:
         arguments = tuple(map(self.own, measurement.arguments))
-        trusted = np.array(trusted.tolist() if isinstance(trusted, Tensor) else trusted)
-        if trusted.dtype != bool or trusted.shape not in ((), measurement.shape):
-            raise GraphError(f"trusted must be a bool or {measurement.shape} of them")
-        flags = np.empty((2, measurement.count), bool)
-        flags[0], flags[1] = trusted, True
+        flags = _flags(trusted, measurement)
         self.precision.observe(measurement.data.values())
         size = measurement.size or _residual_size(measurement, self.precision.format())
         chosen = None if hard else noise.choose(size, **noise_forms) or measurement.noise
@@ -242,6 +242,18 @@ class Contents:
         except (RuntimeError, TypeError):  # As from a float32 network.
             return False
         return True
+
+
+def _flags(trusted: Any, measurement: Measurement) -> Any:
+    """An entry's `trusted` and `kept`."""
+    if type(trusted) is bool and not measurement.shape:
+        return _OF_ONE[trusted], _OF_ONE[True]
+    trusted = np.array(trusted.tolist() if isinstance(trusted, Tensor) else trusted)
+    if trusted.dtype != bool or trusted.shape not in ((), measurement.shape):
+        raise GraphError(f"trusted must be a bool or {measurement.shape} of them")
+    flags = np.empty((2, measurement.count), bool)
+    flags[0], flags[1] = trusted, True
+    return flags
 
 
 def _residual_size(measurement: Measurement, form: Format) -> int:

@@ -60,11 +60,23 @@ def inputs_of(measurement: Measurement, form: Format) -> list[tuple[Datum, Layou
     ]
 
 
-def require_valid_noise(entry: Entry, layout: Layout, form: Format) -> None:
+def fits_any_shape(measurement: Measurement) -> bool:
+    """Whether each input is one factor's, and so needs no check against the factors' shape."""
+    for datum in measurement.data.values():
+        if datum.tensor.ndim != datum.rank:
+            return False
+    given = measurement.noise
+    return not measurement.bounds and (
+        not given or given.value.ndim + (given.form == "sigmas") == 2
+    )
+
+
+def require_valid_noise(entry: Entry, form: Format) -> None:
     """Refuse a bad noise where the user gives it. A solve checks again, as tensors can change."""
     measurement, given = entry.measurement, entry.measurement.noise
     if given is None or given.is_plainly_valid():
         return
+    layout = inputs_of(measurement, form)[-1][1]
     form = form._replace(dtype=torch.float64, device=torch.device("cpu"))
     rows = components_first(spread(given.value.detach()[None], layout, form))
     invalid = noise.whitener(given.form, rows, torch.finfo(given.value.dtype).eps)[1]

@@ -18,7 +18,7 @@ from ..model.journal import Journals
 from ..model.table import Roster, Selection
 from .batch import FactorBatch
 from .precision import Precision
-from .prepared import Entry, PreparedBatch, inputs_of, likeness, require_valid_noise
+from .prepared import Entry, PreparedBatch, fits_any_shape, inputs_of, likeness, require_valid_noise
 
 
 class AddedFactors(Factors):
@@ -55,7 +55,7 @@ class FactorStore:
         self._next_number = 0
         self._batch_of: dict[int, PreparedBatch] = {}
         # The inputs of entries that no batch has yet. A smoother's graph may never need batches.
-        self._unsorted: dict[int, list[tuple[Datum, Layout]]] = {}
+        self._unsorted: dict[int, list[tuple[Datum, Layout]] | None] = {}
 
     def add(self, entry: Entry) -> AddedFactors:
         number = self._next_number
@@ -66,9 +66,10 @@ class FactorStore:
 
     def put(self, number: int, entry: Entry) -> None:
         form, old = self.precision.format(), self.entries.get(number)
-        inputs = inputs_of(entry.measurement, form)
+        can_wait = self.journals.are_read and fits_any_shape(entry.measurement)
+        inputs = None if can_wait else inputs_of(entry.measurement, form)
         if entry.measurement.noise is not (old and old.measurement.noise):
-            require_valid_noise(entry, inputs[-1][1], form)
+            require_valid_noise(entry, form)
         if np.count_nonzero(entry.kept):
             self._unsorted[number] = inputs
         self.entries[number] = entry
@@ -131,6 +132,7 @@ class FactorStore:
     def _sorted(self) -> list[PreparedBatch]:
         for number, inputs in self._unsorted.items():
             entry = self.entries[number]
+            inputs = inputs or inputs_of(entry.measurement, self.precision.format())
             key = likeness(entry, inputs)
             if (batch := self._batches.get(key)) is None:
                 batch = self._batches[key] = PreparedBatch(key, len(inputs))
