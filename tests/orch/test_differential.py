@@ -193,14 +193,18 @@ def run_edits(seed, edits, tally):
 
 @pytest.mark.filterwarnings("ignore:.*not cached")
 @pytest.mark.parametrize(
-    ("projects", "edits"), [(6, 8), pytest.param(100, 20, marks=pytest.mark.slow)]
+    ("seeds", "edits"),
+    [
+        (range(6), 8),
+        *(pytest.param(range(x, x + 25), 20, marks=pytest.mark.slow) for x in range(0, 100, 25)),
+    ],
 )
-def test_a_cached_run_equals_plain_calls_after_every_edit(projects, edits, tmp_path, monkeypatch):
+def test_a_cached_run_equals_plain_calls_after_every_edit(seeds, edits, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setattr(operator, "dif_callback", None, raising=False)
     tally = collections.Counter()
-    for seed in range(projects):
+    for seed in seeds:
         run_edits(seed, edits, tally)
     print(dict(tally))
     # Neither refusing nor computing everything would pass.

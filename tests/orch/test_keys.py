@@ -372,9 +372,10 @@ def test_unpickled_state_that_cannot_be_read_has_no_key_unless_it_is_ignored():
     assert Node(names["f"]).key
 
 
-def test_a_library_on_the_path_is_known_by_its_version(monkeypatch):
-    for folder, record in (("installed", "RECORD"), ("checkout", "SOURCES.txt")):
-        info = Path(folder, f"{folder}_lib-1.0.dist-info")
+@pytest.mark.parametrize("record", ["RECORD", "INSTALLER"])
+def test_a_library_on_the_path_is_known_by_its_version(record, monkeypatch):
+    for folder, kind in (("installed", "dist"), ("checkout", "egg")):
+        info = Path(folder, f"{folder}_lib-1.0.{kind}-info")
         info.mkdir(parents=True)
         (info / "METADATA").write_text(f"Name: {folder}_lib\nVersion: 1.0\n")
         (info / record).write_text(f"{folder}_lib.py,,\n")

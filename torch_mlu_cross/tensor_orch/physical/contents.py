@@ -85,7 +85,7 @@ def _numba_options(compiled: Any) -> dict[str, Any]:
         "locals": getattr(inner, "locals", None),
         **{name: sorted(x) if isinstance(x, set) else x for name, x in flags.items()},
     }
-    return {name: repr(x) for name, x in found.items() if x not in (None, {})}
+    return {name: repr(x) for name, x in found.items() if x not in (None, {}) and x is not False}
 
 
 def _is_plain(value: Any) -> bool:

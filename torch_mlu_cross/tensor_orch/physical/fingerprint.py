@@ -229,8 +229,10 @@ class Walk:
             self._items("global", (type(value), recipe, getattr(value, "__dict__", None)))
         else:
             self._recipe(value, recipe)
-            left_out = pickling.left_out(value, recipe)
-            self._extra({k: v for k, v in left_out.items() if k not in self.ignored_attributes})
+            self._left_out(pickling.left_out(value, recipe), recipe)
+
+    def _left_out(self, members: dict[str, Any], recipe: tuple[Any, ...]) -> None:
+        self._extra({k: v for k, v in members.items() if k not in self.ignored_attributes})
 
     def _recipe(self, value: Any, recipe: tuple[Any, ...]) -> None:
         self._items("object", (*recipe[:3], *(items and list(items) for items in recipe[3:5])))

@@ -22,9 +22,11 @@ _FINDS_CODE = {
     *("instantiate", "get_class", "get_method", "get_object"),
 }
 _READS_ANNOTATIONS = {"__annotations__", "get_type_hints", "get_annotations", "annotation"}
-_MADE_BY_PYTHON = frozenset(
-    ["__hash__", "__match_args__", "__slots__", "__orig_bases__", "__parameters__"]
-)
+_MADE_BY_PYTHON = {
+    *("__hash__", "__match_args__", "__slots__", "__orig_bases__", "__parameters__"),
+    *("__isabstractmethod__", "__final__", "__override__"),
+    *("__total__", "__required_keys__", "__optional_keys__"),
+}
 _BUILT_IN_OPS = frozenset(("aten", "prims", "mlu"))
 
 
@@ -55,6 +57,11 @@ class FormerWalk(Walk):
     def _object(self, value: Any) -> None:
         self._pickled(value)
 
+    def _left_out(self, members: dict[str, Any], recipe: tuple[Any, ...]) -> None:
+        # A recipe may have attributes by position, as that of a dataclass with slots does.
+        there = {id(x) for part in recipe[1:3] if type(part) in (tuple, list) for x in part}
+        super()._left_out({k: v for k, v in members.items() if id(v) not in there}, recipe)
+
     def _annotations(self, owner: Any, outside: dict[str, Any]) -> None:
         pass
 
@@ -83,4 +90,4 @@ def _doubt(sign: Any) -> None:
 
 
 def _is_empty(value: Any) -> bool:
-    return value is None or (isinstance(value, dict | Sequence | set) and not value)
+    return value is None or (isinstance(value, dict | Sequence | set | frozenset) and not value)

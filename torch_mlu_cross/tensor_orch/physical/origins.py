@@ -62,17 +62,32 @@ def _is_in_a_distribution(filename: str) -> bool:
     if filename.startswith("<"):
         return False
     path = Path(filename).absolute()
-    return any(path.relative_to(root).as_posix() in _installed_in(root) for root in path.parents)
+    for root in path.parents:
+        files, packages = _installed_in(root)
+        inside = path.relative_to(root)
+        if inside.as_posix() in files or inside.parts[0].partition(".")[0] in packages:
+            return True
+    return False
 
 
 @functools.cache
-def _installed_in(root: Path) -> frozenset[str]:
-    """The files and folders that an installer has listed. A checkout has no such list."""
-    names: set[str] = set()
+def _installed_in(root: Path) -> tuple[frozenset[str], frozenset[str]]:
+    """The files and folders that installers have listed, and the packages of those that list none.
+
+    A checkout has an `.egg-info` too, so that counts only in a folder made for packages.
+    """
+    files: set[str] = set()
+    packages: set[str] = set()
+    ending = "info" if root.name in ("site-packages", "dist-packages") else "dist-info"
     with contextlib.suppress(OSError, UnicodeError, csv.Error):
-        for record in root.glob("*.dist-info/RECORD"):
-            names.update(x[0] for x in csv.reader(record.read_text("utf-8").splitlines()) if x)
-    return frozenset(names | {name.partition("/")[0] for name in names})
+        for info in root.glob(f"*.*{ending}"):
+            found = importlib.metadata.PathDistribution(info)
+            listed = csv.reader((found.read_text("RECORD") or "").splitlines())
+            files.update(own := [row[0] for row in listed if row])
+            if not own:
+                names = found.read_text("top_level.txt") or info.stem.partition("-")[0]
+                packages.update(names.split())
+    return frozenset(files | {name.partition("/")[0] for name in files}), frozenset(packages)
 
 
 def is_library(module: str | None, has_file: Callable[..., bool] = is_library_file) -> bool:
