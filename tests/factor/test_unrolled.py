@@ -121,6 +121,21 @@ def test_from_a_minimum_enough_steps_give_the_minimum_s_own_gradient(noise, opti
     torch.testing.assert_close(ours, exact)
 
 
+def test_the_damping_of_a_far_point_is_differentiated_too():
+    def solved(pixels, sigmas):
+        graph = factor.Graph()
+        x = graph.add_poses(Pose([0, 0, 0], [[0, 0, 0], [2e-4, 0, 0]]))
+        point = graph.add_vectors([0.0, 0.0, 1.0])
+        graph.fix(x)
+        graph.add(factor.reprojection(x, point, [500, 0, 0], pixels), sigmas=sigmas)
+        result = graph.optimize(unroll=1)
+        assert any("too weakly" in note for note in result.notes)
+        return result[point]
+
+    pixels = torch.tensor([[0, 0], [-0.08, 0]], dtype=F64)
+    assert_derivative(solved, pixels, torch.ones(2, 2, dtype=F64), step=1e-4, tolerance=1e-3)
+
+
 def test_the_damping_falls_tenfold_with_each_step():
     graph = factor.Graph()
     x = graph.add_vectors([1.0])
