@@ -47,8 +47,9 @@ _PATIENCE = 3
 _SOFTEST, _FIRMER, _MUCH_FIRMER = 1e-8, 10, 300
 # A row comes to be held once it is past its bound by this share of the allowance.
 _MARGIN = 0.1
-# Gaps are closed to this share of the tolerance, or of the violation that a later step has to mend.
-_CLOSED, _FORCING = 1e-3, 3e-3
+# Gaps are closed to this share of the tolerance. Curvature opens new ones anyway, and then it is
+# enough to leave the second share, of the tolerance or of the violation.
+_CLOSED, _FORCING = 1e-3, 3e-2
 # Gaps that stay open are a conflict if they are over this share of the violation.
 _CONFLICTING = 1e-4
 # The eigenvalues of `penalty A K^-1 A'` lie in [0, 1], nearly all close to 1. Below this one is 0.
@@ -267,7 +268,7 @@ def _update_multipliers(work: Work, part: Part) -> None:
 @helper
 def _left_open(work: Work, part: Part) -> float:
     """The sum of the squared gaps, each times its penalty, beyond what does not matter."""
-    total, enough = 0.0, _CLOSED * work.tolerance
+    total, enough = 0.0, (_FORCING if work.is_curved else _CLOSED) * work.tolerance
     for k in range(part.hard_count):
         row = part.rows[k]
         if work.sides[row]:
