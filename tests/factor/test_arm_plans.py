@@ -9,6 +9,7 @@ from scipy.optimize import minimize
 
 from torch_mlu_cross import factor, use_backend
 from torch_mlu_cross.factor import Arm, DistanceGrid, GraphError, Pose
+from torch_mlu_cross.factor.model.factors import measurement_of
 from torch_mlu_cross.factor.starts import detours
 
 from .test_factors import assert_jacobian_is_right
@@ -324,3 +325,52 @@ def test_a_map_that_is_written_to_in_place_is_seen_by_the_next_solve():
     bent = graph.optimize(straight, initialize=True)
     assert straight.clearance == pytest.approx(1.1, abs=0.01) and bent[x][:, 1].min() < -0.35
     assert bent.clearance == pytest.approx(0.1, abs=0.01)
+
+
+@pytest.mark.parametrize("kind", ["spheres", "itself"])
+def test_no_gap_changes_faster_than_its_bound(kind):
+    graph = factor.Graph()
+    gaps = measurement_of(FACTORS[kind](graph.add_vectors(2, dim=6))).model.clearance.gaps
+    angles, which = 6 * torch.rand(3, 4000, 1, dtype=F64) - 3, torch.arange(gaps.count)[None]
+    nudged = [gaps(angles + step[:, None, None], which) for step in 1e-6 * torch.eye(3, dtype=F64)]
+    slopes = (torch.stack(nudged) - gaps(angles, which)).abs().amax(1) / 1e-6
+    assert (slopes.numpy() <= gaps.rates(np.full(3, 3.0)) + 1e-5).all()
+
+
+def test_spheres_that_are_always_close_cost_nothing():
+    arm = Arm([[0, 0, 1]] * 2, [[0, 0, 0.11]] * 2, spheres=([0, 2], np.zeros((2, 3)), [0.05, 0.05]))
+    graph = factor.Graph()
+    x = graph.add_vectors(2, dim=4)
+    graph.add(factor.self_collision(x[0], x[1], arm, margin=0.05))
+    assert graph.cost() == 0
+
+
+def test_the_cheapest_of_the_other_starts_is_taken_and_what_is_fixed_stays():
+    def plan(*doors):
+        ticks = torch.linspace(-2, 2, 81, dtype=F64)
+        across, along = torch.meshgrid(ticks, ticks, indexing="ij")
+        shut = torch.stack([(along - door).abs() > 0.3 for door in doors]).all(0)
+        grid = DistanceGrid.from_occupancy((across.abs() < 0.3) & shut, [-2, -2], 0.05)
+        graph, x = straight_plan([-1.5, 0], [1.5, 0])
+        graph.fix(x[2], entries=0)
+        graph.add(factor.collision(x[:-1], x[1:], grid, 0.1, margin=0.1), sigmas=0.02)
+        result = graph.optimize(retries=48)
+        assert result.feasible and result.notes and result[x[2]][0] == -1.25
+        return result.cost
+
+    assert plan(1.6, -1.2) == pytest.approx(plan(-1.2), rel=1e-3)
+
+
+def test_a_hard_plan_that_no_start_mends_stays_as_it_was():
+    graph, x = through_the_wall(hard=True)
+    graph.constrain(factor.joint_limits(x, [-2, -0.5], [2, 0.5]))
+    result = graph.optimize(retries=2)
+    assert not result.feasible and result[x].equal(graph.optimize(retries=0)[x])
+
+
+def test_a_hard_plans_start_does_not_depend_on_the_scale_of_its_cost():
+    graph, x = straight_plan([-1.5, -1.5], [1.5, 1.5], count=13)
+    graph.constrain(factor.collision(x[:-1], x[1:], ball([0.1, 0], 0.6)[1], margin=0.05, samples=2))
+    first = graph.optimize().history[0]
+    graph.factors[0].update(density=1e-6)
+    assert graph.optimize().history[0] == pytest.approx(1e6 * first, rel=1e-3)

@@ -9,6 +9,7 @@ import torch
 from torch_mlu_cross import factor, use_backend
 from torch_mlu_cross.factor.model import Factors, Model
 from torch_mlu_cross.factor.model.repeated import Repeated
+from torch_mlu_cross.factor.problem import repeated_terms
 from torch_mlu_cross.factor.solver import hessians
 
 from .test_compiled import assert_evaluators_agree, normal
@@ -89,3 +90,15 @@ def test_an_index_out_of_range_in_a_later_pass_is_left_to_torch_to_raise():
     graph.add(repeated(hinge, graph.add_vectors(normal(2, 2)), 1.0, counts=(2, 4)))
     with pytest.raises(IndexError):
         graph.linearize()
+
+
+@pytest.mark.parametrize(("row", "skips"), [(wave, False), (hinge, True)])
+def test_only_a_hinges_idle_rows_are_cut_short(row, skips, monkeypatch):
+    conditions, kernel = [], repeated_terms.LoopKernel
+    monkeypatch.setattr(
+        repeated_terms, "LoopKernel", lambda *given: conditions.append(given[-1]) or kernel(*given)
+    )
+    graph = factor.Graph()
+    graph.add(repeated(row, graph.add_vectors(normal(2, 2)), 1.0, counts=(5, 3)))
+    graph.linearize()
+    assert {live.value is None for live in conditions} == {skips}

@@ -168,3 +168,13 @@ def test_a_bad_file_is_refused_by_its_line(path, old, new, message):
 def test_bad_arguments_are_named(path, arguments, message):
     with pytest.raises(GraphError, match=message):
         Arm.from_urdf(path, **arguments)
+
+
+def test_a_joint_off_the_chain_follows_the_one_that_it_mimics(path):
+    def centres(**held):
+        return Arm.from_urdf(path, "tool", held=held, spheres_per_link=1).spheres.centre
+
+    expected = centres(extend=0.1, grip=0.03)
+    mimic = '<mimic joint="extend" multiplier="0.2" offset="0.01"/><axis xyz="0 1 0"/>'
+    path.write_text(TEXT.replace('<axis xyz="0 1 0"/>', mimic))
+    torch.testing.assert_close(centres(extend=0.1), expected)
