@@ -26,8 +26,8 @@ from torch_mlu_cross.benchmark.timing import machine
 URDF = Path(__file__).parent.parent / "examples" / "arm.urdf"
 STATES, SECONDS, OBSTACLES, CELL, MARGIN = 32, 5.0, 8, 0.03, 0.02
 CORNER, POINTS = np.array([-1.41, -1.41, -0.15]), (95, 95, 56)
-# The check looks at postures this far apart in every joint, in radians.
-DENSE = 0.01
+# The check looks at postures this far apart in every joint, in radians, and at gaps below FAR.
+DENSE, FAR = 0.01, 0.05
 
 
 class Scene(NamedTuple):
@@ -95,18 +95,25 @@ class Check:
         for posture in postures:
             self.robot.update_cfg(dict(zip(self.arm.joint_names, posture, strict=True)))
             frames.append([self.robot.collision_scene.graph[shape[0]][0] for shape in self.shapes])
-        to_obstacles = to_itself = np.inf
-        placed = list(zip(self.shapes, np.swapaxes(frames, 0, 1), strict=True))
-        for (_, link, surface, _), frame in placed:
+        to_obstacles = to_itself = FAR
+        placed = []
+        for (_, link, surface, planes), frame in zip(
+            self.shapes, np.swapaxes(frames, 0, 1), strict=True
+        ):
             points = surface @ frame[:, :3, :3].swapaxes(1, 2) + frame[:, None, :3, 3]
+            # A ball round the shape tells at which postures it is near anything.
+            centre, radius = points.mean(1), np.linalg.norm(surface - surface.mean(0), axis=1).max()
+            placed.append((link, frame, planes, points, centre, radius))
+        for link, _, _, points, centre, radius in placed:
             if link:
-                to_obstacles = min(to_obstacles, scene.distance(points).min())
-            for (_, other, _, planes), there in placed:
+                near = scene.distance(centre) < radius + FAR
+                to_obstacles = scene.distance(points[near]).min(initial=to_obstacles)
+            for other, there, planes, _, its_centre, its_radius in placed:
                 if other < link - 1:
-                    seen = (points - there[:, None, :3, 3]) @ there[:, :3, :3]
-                    to_itself = min(
-                        to_itself, (seen @ planes[:, :3].T + planes[:, 3]).max(-1).min()
-                    )
+                    near = np.linalg.norm(centre - its_centre, axis=1) < radius + its_radius + FAR
+                    seen = (points[near] - there[near, None, :3, 3]) @ there[near, :3, :3]
+                    outside = (seen @ planes[:, :3].T + planes[:, 3]).max(-1)
+                    to_itself = outside.min(initial=to_itself)
         return to_obstacles, to_itself
 
 
@@ -170,6 +177,7 @@ def main() -> None:
         if result.feasible:
             seconds["other starts" in result.seconds].append(took)
             gaps.append(check.gaps(scene, result[x].numpy()))
+            print("  gaps {:.3f} m to obstacles and {:.3f} m between links".format(*gaps[-1]))
     for retried, times in seconds.items():
         start = "other starts" if retried else "the first start"
         print(

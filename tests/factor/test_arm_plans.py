@@ -9,6 +9,7 @@ from scipy.optimize import minimize
 
 from torch_mlu_cross import factor, use_backend
 from torch_mlu_cross.factor import Arm, DistanceGrid, GraphError, Pose
+from torch_mlu_cross.factor.factors.gaps import Body
 from torch_mlu_cross.factor.model.factors import measurement_of
 from torch_mlu_cross.factor.starts import detours
 
@@ -374,3 +375,10 @@ def test_a_hard_plans_start_does_not_depend_on_the_scale_of_its_cost():
     first = graph.optimize().history[0]
     graph.factors[0].update(density=1e-6)
     assert graph.optimize().history[0] == pytest.approx(1e6 * first, rel=1e-3)
+
+
+def test_no_sphere_moves_faster_than_its_lever():
+    angles = 6 * torch.rand(2000, 3, dtype=F64) - 3
+    moved = CRANE.centres(angles + 1e-6 * torch.eye(3, dtype=F64)[:, None]) - CRANE.centres(angles)
+    speeds, levers = 1e6 * moved.norm(dim=-1).amax(1).numpy(), Body(CRANE).levers(np.full(3, 3.0))
+    assert (speeds <= levers + 1e-5).all()
