@@ -64,9 +64,15 @@ class Check:
     """Points on the surface of each shape of a URDF, and the planes of its convex hull."""
 
     def __init__(self, path: Path, arm: factor.Arm, points: int = 300) -> None:
+        def mesh_file(fname: str) -> str:
+            """yourdfpy would leave out a mesh that it cannot find."""
+            places = [x / fname.removeprefix("package://") for x in path.absolute().parents]
+            return str(next(filter(Path.is_file, places), places[0]).resolve(strict=True))
+
         self.arm = arm
         self.robot = yourdfpy.URDF.load(
             path,
+            filename_handler=mesh_file,
             load_meshes=False,
             build_collision_scene_graph=True,
             load_collision_meshes=True,
