@@ -11,7 +11,10 @@ from .outcome import Outcome
 
 # Between two states that are both at a speed limit, the least acceleration takes a plan a little past it.
 _SLIP_ALLOWED = 1.05
-_SLIPS = "between its states the plan moves faster than its speed limit; it needs more time"
+_SLIPS = (
+    "between its states the plan moves faster than its speed limit; it needs more time, or is "
+    "jumping past a margin that it cannot keep"
+)
 _TOUCHES = "{} holds at its samples, but not all the way; it needs more samples or a wider margin"
 
 
