@@ -218,20 +218,28 @@ def endurance(arguments):
         for own in noises
     ]
     information, measured = ours.steps[0][0][3], itertools.cycle(pairs)
-    print("| tenth | ms an update | resident MiB |\n| --- | --- | --- |")
-    for tenth in range(10):
+
+    def seconds_for(runner, steps):
         start = clock()
-        for k in range(1 + tenth * count // 10, 1 + (tenth + 1) * count // 10):
+        for _ in range(steps):
+            k = max(runner.poses) + 1
             edges = zip((k - 1, k - 5), next(measured), strict=True)
-            ours.steps = [[(i, k, z, information) for i, z in edges if i >= 0]]
-            ours.step(k)
-            ours.poses.pop(k - 5, None)
-        each = (clock() - start) / (count // 10)
+            runner.steps = [[(i, k, z, information) for i, z in edges if i >= 0]]
+            runner.step(k)
+            runner.poses.pop(k - 5, None)
+        return clock() - start
+
+    print("| tenth | ms an update | against a young window | resident MiB |")
+    print("| --- " * 4 + "|")
+    for tenth in range(10):
+        # A new window runs in between, and shows what is due to the machine's load.
+        young = Ours(drive(5, 3), 20)
+        seconds_for(young, 30)
+        turns = [(seconds_for(ours, 500), seconds_for(young, 50)) for _ in range(count // 5000)]
+        each, fresh = np.mean(turns, 0) / [500, 50]
         pages = int(Path(f"/proc/{os.getpid()}/statm").read_text("ascii").split()[1])
-        print(
-            f"| {tenth + 1} | {1e3 * each:.3f} | {pages * resource.getpagesize() / 2**20:.1f} |",
-            flush=True,
-        )
+        size = pages * resource.getpagesize() / 2**20
+        print(f"| {tenth + 1} | {1e3 * each:.3f} | {each / fresh:.2f} | {size:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

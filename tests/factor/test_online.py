@@ -245,6 +245,15 @@ def test_a_change_to_what_a_function_captures_reaches_all_its_factors():
     close(smoother.update()[x], [[2], [2]])
 
 
+@pytest.fixture
+def hears_ctrl_c():
+    """A job in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("hears_ctrl_c")
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("lag", [None, 5])
 @pytest.mark.parametrize("trouble", ["not finite", "a constraint", "Ctrl-C"])
