@@ -4,13 +4,14 @@
     python benchmarks/online.py window [--steps N]
     python benchmarks/online.py endurance [--steps N]
 
-An update is timed from making its factors, of poses and information matrices, to
- having read the newest pose. The two libraries take
-turns, a few hundred updates at a time, so that both meet the same load on the machine.
+An update is timed from making its factors, of poses and information matrices, to having read the
+newest pose. The two libraries take turns, a few hundred updates at a time, so that both meet the same
+load on the machine.
 """
 
 import argparse
 import collections
+import gc
 import itertools
 import os
 import resource
@@ -122,6 +123,8 @@ class Peer:
 def in_turns(runners, count, clock):
     """Each runner's seconds for each update, and what it read."""
     seconds, read = np.zeros((len(runners), count)), [[] for _ in runners]
+    # The collector stays on, but what loading and earlier runs have left is not this run's to pay for.
+    gc.collect()
     for first in range(0, count, TURN):
         for runner, own, poses in zip(runners, seconds, read, strict=True):
             for k in range(first, min(first + TURN, count)):
