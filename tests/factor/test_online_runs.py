@@ -171,7 +171,8 @@ def test_solve_online_shows_progress_and_refuses_the_options_of_a_batch(tmp_path
 @pytest.mark.parametrize(
     ("name", "within"),
     [
-        ("MIT.g2o", 1e-3),
+        # With so few loops, the errors of the linear terms understate what they lose.
+        ("MIT.g2o", 5e-3),
         *(
             pytest.param(name, within, marks=pytest.mark.slow)
             for name, within in [

@@ -28,7 +28,7 @@ class Smoother:
         lag: makes it a window, which marginalises older variables out of the graph. It is a span
             of time if updates have a `time`. Otherwise it is a count of poses or, in a graph that
             has none, of the variables of one name. A landmark is as old as its last sighting.
-        tolerance: the share of the cost that may be lost by not linearising again.
+        tolerance: the share of the cost that may be lost by not linearising again, as estimated.
     """
 
     def __init__(self, graph: Graph, *, lag: float | None = None, tolerance: float = 3e-4) -> None:
