@@ -16,7 +16,9 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/sweep.py
 
 # OpenMP's idle threads spin by default, and would take the cores from the other test process.
+# Many tests start a new Python, which would compile the package each time where it may not keep bytecode.
 test: $(INSTALLED)
+	$(BIN)/python -m compileall -q torch_mlu_cross
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 # mypy's cache can hide an error that a bare checkout shows.

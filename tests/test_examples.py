@@ -7,7 +7,7 @@ from torch_mlu_cross import factor
 from .support import run_python, shared_file
 
 
-@pytest.mark.parametrize("mesh", [None, "stanford-bunny.obj"])
+@pytest.mark.parametrize("mesh", [None, pytest.param("stanford-bunny.obj", marks=pytest.mark.slow)])
 def test_mesh_normals(tmp_path, mesh):
     source = [shared_file(mesh)] if mesh else []
     picture = tmp_path / "mesh.png"

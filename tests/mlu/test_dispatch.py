@@ -76,7 +76,7 @@ def test_forward_and_backward_reach_one_build_and_warn_once():
     ("machine", "reason"),
     [
         ("bangpy_version=None", "bangpy is not installed"),
-        ("bangpy_version='1.4.0'", "bangpy 1.4.0 does not fit"),
+        pytest.param("bangpy_version='1.4.0'", "bangpy 1.4.0 does not fit", marks=pytest.mark.slow),
         ("'MLU590-M9'", "MLU590-M9"),
         ("build=lambda *a, **k: 1 / 0", "could not build"),
     ],

@@ -133,7 +133,7 @@ def test_a_second_process_loads_the_kernel_from_disk(tmp_path):
     [
         ({"home", "torch_mlu_cross"}, {"home"}),
         ({"torch_mlu_cross"}, {"torch_mlu_cross"}),
-        (set(), set()),
+        pytest.param(set(), set(), marks=pytest.mark.slow),
     ],
 )
 def test_kernels_are_cached_in_the_package_only_as_a_last_resort(tmp_path, writable, used):

@@ -17,10 +17,11 @@ cross = torch.ops.mlu.cross
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_random_calls_on_the_kernel(dtype):
+@pytest.mark.parametrize("calls", [50, pytest.param(120, marks=pytest.mark.slow)])
+def test_random_calls_on_the_kernel(dtype, calls):
     rng = random.Random(1)
     with use_backend("cpu"):
-        for _ in range(120):
+        for _ in range(calls):
             a, b, dim = random_call(rng, dtype)
             result = cross(a, b, dim)
             assert_same_bits(result, torch.cross(a, b, dim))

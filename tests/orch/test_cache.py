@@ -259,7 +259,11 @@ def start(executor):
 
 @pytest.mark.parametrize(
     ("executor", "how"),
-    [("serial", signal.SIGKILL), ("threads", signal.SIGINT), ("processes", signal.SIGINT)],
+    [
+        ("serial", signal.SIGKILL),
+        pytest.param("threads", signal.SIGINT, marks=pytest.mark.slow),
+        ("processes", signal.SIGINT),
+    ],
 )
 def test_a_stopped_run_ends_and_the_next_resumes(executor, how):
     Path("hang").touch()
