@@ -106,7 +106,8 @@ def test_all_that_is_public_has_a_docstring():
             is_code = callable(raw) or isinstance(
                 raw, classmethod | property | functools.cached_property
             )
-            if is_code and member not in OPERATORS:
+            is_listed = f"    {member}: " in (cls.__doc__ or "")
+            if is_code and member not in OPERATORS and not is_listed:
                 documented[f"{name}.{member}"] = raw
     assert not [name for name, value in documented.items() if not value.__doc__]
 

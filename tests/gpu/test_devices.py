@@ -87,7 +87,9 @@ def test_a_linearisation_is_done_on_the_device_and_copied_once(device, monkeypat
 
 
 def test_a_cached_tensor_comes_back_on_its_device(device, tmp_path):
-    node = orch.define(lambda x, k: {"y": k * x})(torch.ones(3).to(device), orch.Dim("k", [1, 2]))
+    # The stand-in device logs its `calls`.
+    scaled = orch.define(lambda x, k: {"y": k * x}, ignore="calls")
+    node = scaled(torch.ones(3).to(device), orch.Dim("k", [1, 2]))
     cold, warm = (orch.Runtime(tmp_path).run(node) for _ in range(2))
     assert (cold.computed, warm.hits, warm.sel(k=2)["y"].device.type) == (2, 2, device)
     assert warm.sel(k=2)["y"].cpu().tolist() == [2, 2, 2]

@@ -95,6 +95,7 @@ def test_a_tensor_cached_on_an_absent_device_is_explained(tmp_path, monkeypatch)
     node, encode = orch.define(lambda: torch.ones(2))(), codec.encode
     with monkeypatch.context() as patch:
         patch.setattr(codec, "encode", lambda value: encode(value).replace(b'"cpu"', b'"cuda:0"'))
+        patch.setattr(codec, "decode", lambda data: torch.ones(2))
         orch.Runtime(tmp_path).run(node)
     with pytest.warns(UserWarning, match="computed on cuda:0, which cannot be used here"):
         assert orch.Runtime(tmp_path).run(node).computed == 1

@@ -39,6 +39,7 @@ class Result(Values):
         reduced_chi_squared: twice the cost for each degree of freedom, which is about 1 if the noise
             is as stated. It is NaN if there are only as many residuals as unknowns.
         history: the cost after initialisation, and after each of the `iterations` steps.
+        converged: whether it has reached a minimum.
         reason: "converged", "max_iterations", "time_limit" or "failed". In each case the values are
             the best found.
         message: the reason in a sentence.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import __version__
+from ..._version import __version__
 from ..errors import SweepError
 from . import carried, owners, processes, remote_imports, resources, shelf, shipping
 from .calls import Task
