@@ -137,6 +137,14 @@ def test_any_parameter_can_be_set(arguments, yaml, expected):
     assert column("loss", *arguments.split(), yaml=yaml) == expected
 
 
+def test_a_key_that_may_be_a_parameter_or_a_section_is_refused(capsys):
+    Path("trial.py").write_text(MODULE + "@orch.define\ndef net(width): return width")
+    Path("c.yaml").write_text("net: {width: 1}")
+    assert main(["run", "trial:fit", "--config", "c.yaml"]) == 1
+    assert "'net' names both a parameter of fit and a function" in capsys.readouterr().err
+    assert column("loss", "trial:fit", yaml="fit: {net: {width: 1}}") == [1.5]
+
+
 def test_an_override_keeps_a_dimension_that_is_reduced():
     assert column("value", "trial:stages", "scale=1,2") == [4, 7]
     assert column("value", "trial:stages", "seed=4") == [7]

@@ -210,6 +210,13 @@ class CommandLine(Config):
             tops = [path[0] for path in override.places] or override.key[: override.exact]
             if not (override.taken or reached.intersection(tops)):
                 raise _unknown(override, self._called, self._tree.written)
+        if self.entry:
+            name, signature = self.entry
+            for key in self._tree.written.keys() & signature.parameters.keys() - reached:
+                raise SweepError(
+                    f"{key!r} names both a parameter of {name} and a function that is not called; "
+                    f"to set the parameter, put it in the section {name!r}"
+                )
         super()._require_all_used()
 
 
