@@ -16,7 +16,7 @@ from torch_mlu_cross import bangpy_sim, cli, factor, tensor_orch
 
 ROOT = Path(__file__).parents[1]
 # Users get these from the package, and have no need to import them.
-RECEIVED = {factor: ["result.Rejected"]}
+RECEIVED = {factor: ["result.Rejected"], tensor_orch: ["logical.dry_run.Miss"]}
 WRAPPED_TABLES = (
     ".rst-content table.docutils td, .rst-content table.docutils th {white-space: normal}"
 )

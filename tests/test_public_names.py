@@ -13,6 +13,8 @@ import torch
 
 import torch_mlu_cross
 from torch_mlu_cross import bangpy_sim, cli, factor, tensor_orch
+from torch_mlu_cross.factor.result import Rejected
+from torch_mlu_cross.tensor_orch.logical.dry_run import Miss
 from torch_mlu_cross.tensor_orch.physical import scripting
 
 PINNED = Path(__file__).with_name("public_names.txt")
@@ -29,9 +31,12 @@ HANDED_OUT = {
     factor.Values,
     factor.Variables,
     tensor_orch.CellError,
+    tensor_orch.DryRun,
     tensor_orch.Function,
     tensor_orch.TensorNode,
 }
+# The items of `result.rejected` and `dry_run.cells`. Users unpack them, so their order is pinned.
+ITEMS = [Rejected, Miss]
 OPERATORS = {"__add__", "__sub__", "__call__", "__getitem__", "__len__", "__iter__", "__enter__"}
 
 
@@ -82,6 +87,10 @@ def python_lines():
             yield f"{name}.{member}" + (signature(getattr(value, member)) if is_method else "")
 
 
+def item_lines():
+    return (f"a {cls.__name__} is ({', '.join(cls._fields)})" for cls in ITEMS)
+
+
 def command_lines():
     for name, module in cli.COMMANDS.items():
         module.add_arguments(parser := argparse.ArgumentParser(add_help=False))
@@ -92,7 +101,8 @@ def command_lines():
 
 
 def listing():
-    return [str(torch.ops.mlu.cross.default._schema), *python_lines(), *command_lines()]
+    schema = str(torch.ops.mlu.cross.default._schema)
+    return [schema, *python_lines(), *item_lines(), *command_lines()]
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():

@@ -18,7 +18,14 @@ if TYPE_CHECKING:
 
 
 class Rejected(NamedTuple):
-    """A factor that the robust mode threw out: `factors`, as added, at `position`, joining `ids`."""
+    """A factor that the robust mode threw out.
+
+    Attributes:
+        factors: the handle that `Graph.add` gave for the call that added it.
+        position: its index among those factors.
+        ids: those of the variables that it joins.
+        graph: its graph's index in a batch, and otherwise 0.
+    """
 
     factors: Factors
     position: int

@@ -12,7 +12,13 @@ _SHOWN_CELLS = 3
 
 
 class Miss(NamedTuple):
-    """A cell that would run: the name of its function, its labels by dimension, and why."""
+    """A cell that would run.
+
+    Attributes:
+        function: the name of its function.
+        coords: its labels, by dimension.
+        reason: why the cache does not have it, as a sentence.
+    """
 
     function: str
     coords: dict[str, Any]
