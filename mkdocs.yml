@@ -38,6 +38,7 @@ plugins:
             show_attribute_values: false
             show_root_heading: true
             show_root_full_path: false
+            show_overloads: false
             show_source: false
             docstring_section_style: list
 
