@@ -9,7 +9,7 @@ import numpy as np
 
 from ..sparse.compiled import Floats, helper, inlined, kernel, pointer
 from .edits import new_factor, refresh, relinearize, unlink
-from .fronts import absorb, drop_pivot
+from .fronts import absorb, drop_pivot, scatter
 from .memory import push, reserve
 from .records import at, clear, copy, floats, many
 from .state import MOVES, Engine, Factor, Kind, Variable, has_starts, link_of, new_stamp
@@ -136,13 +136,8 @@ def _triangle(engine: Engine, front: Floats, height: int, pivots: int) -> None:
             row[height - 1] = factor.linear[i]
             for k in range(factor.arguments):
                 link = link_of(factor, k)
-                variable = link.variable
-                source = pointer(
-                    factor.linear, factor.rows * (1 + link.column) + i * variable.width
-                )
-                for j in range(0 if variable.fixed else variable.width):
-                    row[variable.place + j] += source[j]
-                    squares[variable.place + j] += source[j] ** 2
+                if not link.variable.fixed:
+                    scatter(link, factor.linear, i, row, squares)
             for k in range(pivots):
                 variable = at(Variable, engine.top.items[k])
                 for j in range(variable.width):

@@ -15,7 +15,7 @@ from ..sparse.signals import interrupted
 from .evaluation import PythonRaisedError
 from .memory import allocate, discard, push, remember, reserve
 from .records import at, clear, copy, floats
-from .state import CLIQUE_STATE, RIGID, ROOT, Clique, Engine, Variable, link_of
+from .state import CLIQUE_STATE, RIGID, ROOT, Clique, Engine, Link, Variable, link_of
 
 # Cholesky's relative error is about epsilon times the square of the probe, and QR's about epsilon
 # times the probe. Beyond the first limit QR takes over, and beyond the second a column is null.
@@ -194,13 +194,8 @@ def _by_rotations(engine: Engine, clique: Clique) -> None:
             row[height - 1] = factor.linear[i]
             for k in range(factor.arguments):
                 link = link_of(factor, k)
-                variable = link.variable
-                source = pointer(
-                    factor.linear, factor.rows * (1 + link.column) + i * variable.width
-                )
-                for entry in range(variable.width if variable.clique else 0):
-                    row[variable.place + entry] += source[entry]
-                    clique.diagonal[variable.place + entry] += source[entry] ** 2
+                if link.variable.clique:
+                    scatter(link, factor.linear, i, row, clique.diagonal)
             absorb(front, height, row)
 
     clique.nulls = 0
@@ -218,6 +213,19 @@ def _by_rotations(engine: Engine, clique: Clique) -> None:
             else:
                 rest = pointer(clique.probe, j + 1)
                 _add_scaled((rest, pointer(column, j + 1), height - j - 1, -probe / column[j]))
+
+
+@inlined
+def scatter(link: Link, terms: Floats, i: int, row: Floats, squares: Floats) -> None:
+    """Add row `i` of an argument's block to a front's `row`, and its squares to the columns' sums.
+
+    `terms` are laid out as a factor's `linear`.
+    """
+    width, place = link.variable.width, link.variable.place
+    source = pointer(terms, link.factor.rows * (1 + link.column) + i * width)
+    for j in range(width):
+        row[place + j] += source[j]
+        squares[place + j] += source[j] ** 2
 
 
 @inlined

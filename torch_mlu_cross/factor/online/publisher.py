@@ -22,9 +22,6 @@ class Publisher:
         self._last: tuple[np.ndarray, Callable[[], Any]] = np.zeros(0), lambda: None
         self._older = self._last
 
-    def is_latest(self, estimate: Estimate) -> bool:
-        return self._last[1]() is estimate
-
     def publish(self, mirror: Mirror, discarded: int, covariances: Covariances) -> Estimate:
         (last, _), (values, holder) = self._last, self._older
         if len(last) < mirror.size:
@@ -37,7 +34,7 @@ class Publisher:
         return estimate
 
     def require_latest(self, estimate: Estimate) -> None:
-        if not self.is_latest(estimate):
+        if self._last[1]() is not estimate:
             raise GraphError(
                 "the smoother has been updated since this estimate; read its covariances before "
                 "the next update, or those of the latest estimate"

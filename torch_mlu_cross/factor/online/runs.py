@@ -1,4 +1,4 @@
-"""A smoother and its graph in a file. docs/online.md describes the format."""
+"""A smoother and its graph in a file. docs/online-method.md describes the format."""
 
 import io
 import itertools

@@ -16,7 +16,7 @@ from ..sparse.calls import address_of
 from ..sparse.compiled import Floats, helper, inlined, kernel, pointer
 from .edits import relinearize
 from .evaluation import bind, bind_factor, dot, evaluate, retract, run
-from .fronts import absorb
+from .fronts import absorb, scatter
 from .memory import push, remember, reserve
 from .records import at, clear, copy, floats, many
 from .state import (
@@ -267,14 +267,12 @@ def _triangle(engine: Engine, front: Floats, height: int) -> float:
             row[height - 1] = terms[i]
             for k in range(factor.arguments):
                 link = link_of(factor, k)
-                variable = link.variable
-                for j in range(0 if variable.placed else variable.width):
-                    entry = terms[factor.rows * (1 + link.column) + i * variable.width + j]
-                    row[variable.place + j] += entry
-                    squares[variable.place + j] += entry * entry
-                    total += 0 * entry
+                if not link.variable.placed:
+                    scatter(link, terms, i, row, squares)
             absorb(front, height, row)
     for j in range(height - 1):
+        if not squares[j] < np.inf:
+            return np.inf
         clear(row, height)
         row[j] = _DAMPING * np.sqrt(squares[j]) if squares[j] else 1.0
         absorb(front, height, row)
