@@ -50,7 +50,8 @@ _FORCED = 10.0 * _LOCAL
 SETTLED, STALE, ADRIFT, WORSE, NOT_FINITE = range(5)
 # What a check first does to the step. All but the first have every factor that it touches evaluated.
 AS_IT_IS, REVERSED, HALVED = range(3)
-# A squared radius is at least and at most this many times the squared delta that was checked.
+# A squared radius is at least and at most this many times the squared delta that was checked,
+# unless that delta was too large.
 _LEAST_GROWTH, _MOST_GROWTH = 1.25**2, 8.0**2
 
 
@@ -187,11 +188,15 @@ def _squares(variable: Variable) -> tuple[float, float]:
 @inlined
 def _trust(variable: Variable, allowed: float) -> None:
     """Set the radii within which its factors, which were just checked, keep to their allowances."""
-    link, share = variable.first, 1 / _MOST_GROWTH**2
+    link, share, least = variable.first, 1 / _MOST_GROWTH**2, _LEAST_GROWTH
     while link:
         share = max(share, link.factor.error / (allowed * link.factor.rows))
+        # Such a factor is linearised again. The radii outlive that, and have to be less than this
+        # step, or the next one would go unchecked however large its error is.
+        if link.factor.error > _LOCAL * allowed:
+            least = 0.0
         link = link.next
-    growth, (position, other) = max(1 / np.sqrt(share), _LEAST_GROWTH), _squares(variable)
+    growth, (position, other) = max(1 / np.sqrt(share), least), _squares(variable)
     variable.position_radius, variable.other_radius = growth * position, growth * other
 
 
