@@ -48,6 +48,10 @@ class Writer:
             return value
         if isinstance(value, torch.dtype):
             return ["dtype", str(value)]
+        if type(value) is torch.Tensor:
+            return ["tensor", str(value.dtype), value.tolist()]
+        if type(value) is bytes:
+            return ["bytes", value.hex()]
         if isinstance(value, Captured):
             return ["captured"]
         if id(value) in self._names:
@@ -92,6 +96,10 @@ class Reader:
                 return Motion(value)
             case ["dtype", str(name)]:
                 return _DTYPES[name]
+            case ["tensor", str(name), list(numbers)]:
+                return torch.tensor(numbers, dtype=_DTYPES[name], device="cpu")
+            case ["bytes", str(digits)]:
+                return bytes.fromhex(digits)
             case ["captured"]:
                 return Captured()
             case ["built-in", str(name)]:

@@ -1,5 +1,6 @@
 """`Smoother`: an estimate of a growing graph, kept up to date."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -101,7 +102,7 @@ class Smoother:
                 raise GraphError(
                     "times are for a window with a lag, and must start with its first update"
                 )
-            self._core.ages.given.update(zip(keys, given * len(keys), strict=False))
+            self._core.ages.given.update(zip(keys, itertools.cycle(given)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph and the state of the run. A file that was there stays whole if that fails."""
@@ -117,8 +118,9 @@ class Smoother:
         """Resume a saved run, in a new `graph`. Its first `update` gives the estimate again.
 
         Args:
-            custom: your own functions, losses and manifolds that the graph uses. The file has only
-                their names. Give a dictionary by those names where they are not the objects' own.
+            custom: your own functions, losses, manifolds, arms and distance grids that the graph
+                uses. The file has only their names. Give a dictionary by those names where they are
+                not the objects' own.
 
         Raises:
             FileFormatError: the file is damaged, or of a later format.
