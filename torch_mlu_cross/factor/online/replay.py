@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..errors import GraphError
 from ..graph import Graph, contents_of
 from ..model.table import Selection, Table
 from ..model.values import Snapshot, Values, snapshot_of
@@ -50,6 +51,7 @@ def replay(graph: Graph, keep_guess: bool, progress: Callable[[str], None] | Non
     Unless `keep_guess`, a variable has its guess only if the factors cannot be expected to place it.
     """
     contents, poses = contents_of(graph), selection_of(graph.poses, "the poses")
+    _refuse_cameras(contents)
     steps, arrivals = _schedule(contents, poses)
     guessed = _guessed(contents, poses, arrivals, keep_guess)
     newcomers: list[list[tuple[Table, int]]] = [[] for _ in arrivals]
@@ -84,6 +86,15 @@ def replay(graph: Graph, keep_guess: bool, progress: Callable[[str], None] | Non
     found = snapshot_of(estimate).state
     state = {space: found.get(space, guesses[space])[:, :, own] for space, own in serials.items()}
     return Replay(graph, Snapshot(contents.rosters, state, False), estimate, np.array(seconds))
+
+
+def _refuse_cameras(contents: Contents) -> None:
+    """The first few images determine neither scale nor intrinsics, and the steps run off along those."""
+    if any(entry.measurement.model.depth for entry in contents.store.entries.values()):
+        raise GraphError(
+            "this is a bundle adjustment, with no odometry to carry one camera to the next, so it "
+            "cannot be taken in a pose at a time; solve it without --online"
+        )
 
 
 def _schedule(
