@@ -100,6 +100,13 @@ def test_samples_one_at_a_time_give_what_the_log_does(kind, monkeypatch):
         assert_same(imu.result(), factor.preintegrate(*log, bias=used, **IMU_NOISE))
 
 
+def test_a_block_of_samples_comes_after_the_single_ones_before_it():
+    log, imu = random_log(6), Preintegrator(**IMU_NOISE)
+    for part in (0, 1, slice(2, 5), 5):
+        imu.add(*(x[part] for x in log))
+    assert_same(imu.result(), factor.preintegrate(*log, **IMU_NOISE))
+
+
 @pytest.mark.parametrize(
     ("sample", "message"),
     [

@@ -60,6 +60,18 @@ def test_a_pose_graph_with_no_guesses_follows_the_batch_solver(anchored):
     close(estimate.covariance(poses)[77], estimate.covariance(poses[77]), 1e-12)
 
 
+@pytest.mark.parametrize("turn", [0.6, 2.0])
+def test_a_map_that_gps_turns_far_reaches_its_optimum_in_that_update(turn):
+    graph, smoother, poses = begun(anchored=False)
+    graph.add(factor.prior(poses[0], Pose.identity(2)), sigmas=[10, 10, 3])
+    for _ in range(5):
+        advance(graph, poses, loops=(2,))
+        before = smoother.update()
+    graph.add(factor.gps(poses[-3:], (Pose(turn, [0, 0]) + before[poses[-3:]]).t), sigmas=0.01)
+    estimate = smoother.update()
+    assert graph.cost(estimate).item() == pytest.approx(graph.optimize(estimate).cost, rel=1e-3)
+
+
 def test_the_work_follows_the_change_and_not_the_size():
     graph, smoother, poses = begun()
     counts = []
@@ -114,6 +126,38 @@ def test_a_landmark_waits_until_its_bearings_cross():
     close(smoother.update()[landmark], place, 0.4)
 
 
+def test_a_landmark_waits_while_its_ranges_leave_a_mirror_image():
+    graph, place = factor.Graph(), torch.tensor([2.0, -3.0]).double()
+    smoother, landmark = Smoother(graph), graph.add_vectors(1, dim=2, name="landmark")[0]
+    waiting = []
+    for beacon in torch.tensor([[0, 0], [4, 0], [1, 2]]).double():
+        graph.fix(pose := graph.add_poses(Pose(0.3, beacon)))
+        graph.add(factor.range_only(pose, landmark, place.dist(beacon)), sigmas=0.01)
+        waiting.append(len(smoother.update().waiting))
+    assert waiting == [1, 1, 0]
+    close(smoother.update()[landmark], place, 1e-4)
+
+
+def test_a_step_that_raises_the_cost_is_shortened():
+    graph = factor.Graph()
+    x = graph.add_vectors([3.0])
+    # From beyond 1.4, whole Gauss-Newton steps on the arctangent grow without end.
+    graph.add(factor.custom(torch.atan, x), sigmas=0.01)
+    close(Smoother(graph).update()[x], [0], 1e-4)
+
+
+def test_a_limit_is_noticed_when_a_neighbour_pulls_its_variable_past_it():
+    graph = factor.Graph()
+    smoother, (x, y) = Smoother(graph), graph.add_vectors([[0.1, 0.0]] * 2)
+    graph.add(factor.joint_limits(x, -2, 2))
+    graph.add(factor.between(x, y, [0, 0]))
+    pull = graph.add(factor.prior(y, [1, 0]))
+    close(smoother.update()[x], [1, 0])
+    pull.update(value=[5, 0])
+    # The three factors share the gap of 3 equally.
+    close(smoother.update()[x], [3, 0])
+
+
 def test_a_variable_waits_again_when_its_factor_is_removed():
     graph, smoother, poses = begun()
     advance(graph, poses)
@@ -150,6 +194,8 @@ def test_two_pieces_are_held_apart_until_a_factor_joins_them():
     link = factor.between(first[-1], second[2], Pose(2.5, [10, -3]))
     with pytest.raises(factor.UnderconstrainedError, match="cannot be tested"):
         smoother.chi_squared(link, sigmas=0.1)
+    with pytest.raises(factor.UnderconstrainedError, match="nothing tells yet where pose 0 is"):
+        smoother.chi_squared(factor.gps(first[-1], [0, 0]), sigmas=0.1)
     graph.add(link, sigmas=0.1)
     estimate = smoother.update()
     close(estimate[first + second], graph.optimize()[first + second], 5e-3)

@@ -95,6 +95,40 @@ def test_all_kinds_of_things_are_saved(tmp_path, saved):
         Smoother.load(path, wrong)
 
 
+def test_a_run_with_an_arm_and_a_grid_is_resumed_with_those_alone(tmp_path):
+    def scene():
+        occupied = np.zeros((20, 20), bool)
+        occupied[13:15, 11:13] = True
+        arm = factor.Arm([[0, 0, 1]] * 3, [[1, 0, 0]] * 3, radius=0.2)
+        return arm, factor.DistanceGrid.from_occupancy(occupied, [-4, -4], 0.4)
+
+    graph, (arm, grid) = factor.Graph(), scene()
+    x = graph.add_vectors([[0, 0.1, 0.1, 0, 0, 0], [0.2, 3.2, 2.2, 0, 0, 0]])
+    graph.add(factor.reach(x[1], arm, [1, 2]))
+    graph.add(factor.collision(x[0], x[1], grid, arm, margin=0.5))
+    graph.add(factor.self_collision(x[0], x[1], arm, margin=0.5))
+    Smoother(graph).save(tmp_path / "run")
+    with pytest.raises(GraphError, match="uses 'Arm', 'DistanceGrid', which you have to give"):
+        Smoother.load(tmp_path / "run")
+    loaded = Smoother.load(tmp_path / "run", scene()).graph
+    for theirs, ours in zip(loaded.factors, graph.factors, strict=True):
+        before = graph.cost()
+        close(loaded.cost(), before)
+        loaded.remove(theirs)
+        graph.remove(ours)
+        assert graph.cost() < before
+
+
+def test_entries_that_are_fixed_stay_so(tmp_path):
+    graph = factor.Graph()
+    x = graph.add_vectors([1.0, 2.0])
+    graph.add(factor.prior(x, [5, 6]))
+    graph.fix(x, entries=[1])
+    Smoother(graph).save(tmp_path / "run")
+    resumed = Smoother.load(tmp_path / "run")
+    close(resumed.update()[resumed.graph.variables("vector")], [[5, 2]])
+
+
 def test_what_is_saved_is_what_was_taken_in_and_keeps_its_dtype(tmp_path):
     graph, buffer = factor.Graph(), torch.ones(1)
     smoother, x = Smoother(graph), graph.add_vectors(1, dim=1)
@@ -168,11 +202,18 @@ def test_solve_online_shows_progress_and_refuses_the_options_of_a_batch(tmp_path
     assert "--robust is for a solve of the whole graph" in capsys.readouterr().err
 
 
+def test_solve_online_refuses_a_bundle_adjustment(tmp_path, capsys):
+    # Two cameras that see one point, in the BAL format.
+    views, cameras = "0 0 1 2\n1 0 3 4\n", "0 0 0 0 0 0 500 0 0\n0 0 0 1 0 0 500 0 0\n"
+    (path := tmp_path / "in").write_text(f"2 1 2\n{views}{cameras}0 0 -5\n")
+    assert main(["solve", str(path), "--online", "-o", str(tmp_path / "out")]) == 1
+    assert "solve it without --online" in capsys.readouterr().err and os.listdir(tmp_path) == ["in"]
+
+
 @pytest.mark.parametrize(
     ("name", "within"),
     [
-        # With so few loops, the errors of the linear terms understate what they lose.
-        ("MIT.g2o", 5e-3),
+        ("MIT.g2o", 1e-3),
         *(
             pytest.param(name, within, marks=pytest.mark.slow)
             for name, within in [

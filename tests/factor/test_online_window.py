@@ -10,7 +10,7 @@ import torch
 from torch_mlu_cross import factor
 from torch_mlu_cross.factor import GraphError, Pose, Smoother
 
-from .online import Linear, advance, begun, close
+from .online import AHEAD, Linear, advance, begun, close
 
 SEEDS = [*range(3), *(pytest.param(k, marks=pytest.mark.slow) for k in range(3, 100))]
 
@@ -90,6 +90,45 @@ def test_a_window_of_poses_stays_with_the_whole_graph(anchor):
     close(graph.optimize(estimate)[graph.poses], estimate[graph.poses], 1e-3)
     with pytest.raises(GraphError, match="pose 32 has been marginalised out of the graph"):
         graph.add(factor.between(poses[32], poses[-1], Pose.identity(2)))
+
+
+def test_sightings_of_landmarks_tell_a_window_nothing_of_its_heading():
+    graph, smoother, poses = begun(anchored=False, lag=3)
+    graph.add(factor.prior(poses[0], Pose.identity(2)), sigmas=0.1)
+    landmarks, places = graph.add_vectors(4, dim=2, name="landmark"), 5 * torch.randn(4, 2).double()
+    truth = Pose.identity(2)
+    for _ in range(25):
+        seen = truth.inverse().transform(places) + 0.2 * torch.randn(4, 2)
+        graph.add(factor.landmark_position(poses[-1], landmarks, seen), sigmas=0.2)
+        assert smoother.update().covariance(poses[-1])[2, 2] > 0.0999**2
+        advance(graph, poses, loops=())
+        truth = truth + AHEAD
+
+
+def test_a_window_that_is_turned_far_gives_up_its_first_estimates():
+    graph, smoother, poses = begun(anchored=False, lag=3)
+    graph.add(factor.prior(poses[0], Pose.identity(2)), sigmas=[10, 10, 3])
+    for _ in range(5):
+        advance(graph, poses, loops=(2,))
+        before = smoother.update()
+    turned = Pose(1.2, [0, 0]) + before[poses[-3:]]
+    graph.add(factor.gps(poses[-3:], turned.t), sigmas=0.01)
+    estimate = smoother.update()
+    result = graph.optimize(estimate)
+    close(estimate[poses[-3:]], result[poses[-3:]], 0.02)
+    close(estimate.covariance(poses[-3:]), result.covariance(poses[-3:]), 2e-5)
+
+
+def test_a_factor_of_no_information_leaves_with_its_variable():
+    graph, smoother, poses = begun(lag=2)
+    advance(graph, poses)
+    graph.add(factor.between(*poses, AHEAD), information=np.zeros((3, 3)))
+    for _ in range(3):
+        smoother.update()
+        advance(graph, poses, loops=())
+    estimate = smoother.update()
+    assert len(graph.factors) == 2
+    close(estimate[poses[-2:]], graph.optimize()[poses[-2:]], 1e-6)
 
 
 def test_a_batch_graph_marginalises_poses_and_keeps_its_freedom():
