@@ -7,7 +7,7 @@ import torch
 from torch_mlu_cross import factor
 from torch_mlu_cross.factor import GraphError, Pose, UnderconstrainedError
 from torch_mlu_cross.factor.graph import contents_of
-from torch_mlu_cross.factor.solver import gauge, linear, schur
+from torch_mlu_cross.factor.solver import gauge, linear, schur, selection
 from torch_mlu_cross.factor.solver.options import Options
 from torch_mlu_cross.factor.sparse import conjugate_gradients, threads
 from torch_mlu_cross.factor.sparse import schur as passes
@@ -132,7 +132,7 @@ def test_a_point_with_one_ray_is_noted_and_stays_finite(name, joined):
         graph.add(factor.range_only(*graph.landmarks[:2], scene.points[0].dist(scene.points[1])))
     problem, here = linearized(graph)
     with np.errstate(all="ignore"):
-        added = schur.method_for(problem, Options(elimination=name))(problem, here).added
+        added = selection.method_for(problem, Options(elimination=name))(problem, here).added
     np.testing.assert_allclose(added, linear.Cholesky(problem, here).added)
     result = graph.optimize(elimination=name)
     assert result.converged and result[lone].norm() < 10
@@ -209,29 +209,30 @@ def ring(cameras, points, arc):
 )
 def test_the_solver_that_is_chosen(cameras, points, arc, method):
     problem = ring(cameras, points, arc)
-    assert issubclass(schur.method_for(problem, Options()), method)
-    assert schur.method_for(problem, Options(elimination="qr")) is linear.QR
+    assert issubclass(selection.method_for(problem, Options()), method)
+    assert selection.method_for(problem, Options(elimination="qr")) is linear.QR
 
 
 def test_a_factor_that_would_not_fit_is_never_tried(monkeypatch):
-    monkeypatch.setattr(schur, "_MOST_ENTRIES", 1000)
-    assert schur.method_for(ring(1000, 10_000, 6), Options()) is schur.IterativeSchur
+    monkeypatch.setattr(selection, "_MOST_ENTRIES", 1000)
+    assert selection.method_for(ring(1000, 10_000, 6), Options()) is schur.IterativeSchur
 
 
 def test_a_factorisation_takes_over_from_conjugate_gradients_that_stall(monkeypatch):
-    for name, value in {"_LEAST_ROWS": 0, "_USUAL_PRODUCTS": 0, "_MOST_PRODUCTS": 2}.items():
-        monkeypatch.setattr(schur, name, value)
+    monkeypatch.setattr(selection, "_LEAST_ROWS", 0)
+    monkeypatch.setattr(selection, "_USUAL_PRODUCTS", 0)
+    monkeypatch.setattr(schur, "_MOST_PRODUCTS", 2)
     graph = Scene().graph()
-    assert issubclass(schur.method_for(linearized(graph)[0], Options()), schur.IterativeSchur)
+    assert issubclass(selection.method_for(linearized(graph)[0], Options()), schur.IterativeSchur)
     result, usual = graph.optimize(), graph.optimize(elimination="cholesky")
     assert result.converged and result.history == pytest.approx(usual.history)
     assert not graph.optimize(elimination="iterative-schur", max_iterations=30).converged
 
 
 def test_the_sparse_factorisation_takes_over_from_a_dense_one_that_is_short_of_digits(monkeypatch):
-    monkeypatch.setattr(schur, "_LEAST_ROWS", 0)
+    monkeypatch.setattr(selection, "_LEAST_ROWS", 0)
     graph = Scene().graph(free=False)
-    assert schur.method_for(linearized(graph)[0], Options()) is schur.DenseSchur
+    assert selection.method_for(linearized(graph)[0], Options()) is schur.DenseSchur
     offset = graph.guess()[graph.poses[2]] - graph.guess()[graph.poses[1]]
     graph.add(factor.between(graph.poses[1], graph.poses[2], offset), sigmas=1e-11)
     result = graph.optimize()

@@ -14,10 +14,11 @@ from .model.table import State
 from .model.values import Snapshot
 from .problem.contents import Contents
 from .problem.problem import Problem
-from .solver import diagnosis, digits, fit, gauge, implicit, linear, schur, unrolled
+from .solver import diagnosis, digits, fit, gauge, implicit, linear, selection, unrolled
 from .solver.descent import Outcome, descend
 from .solver.options import Options
 from .solver.safety import Safety
+from .solver.scene_notes import scene_notes
 from .starts.choice import mix
 from .starts.detours import past_collisions
 from .starts.geometric import understands
@@ -148,7 +149,7 @@ class _Attempt:
 
 def _solve(problem: Problem, notes: list[str], given: State, options: Options) -> Solution:
     with problem.stopwatch("ordering and analysis"):
-        if schur.method_for(problem, options) in linear.BY_NAME.values() and not options.robust:
+        if selection.method_for(problem, options) in linear.BY_NAME.values() and not options.robust:
             _ = problem.analysis
         _ = problem.parts
     diagnosis.require_enough_rows(problem, given)
@@ -188,7 +189,7 @@ def _solve(problem: Problem, notes: list[str], given: State, options: Options) -
     diagnosis.check(problem, outcome)
     if isinstance(outcome.solver, linear.QR) and options.elimination is None:
         notes.append("went on by QR, as the normal equations were too badly conditioned")
-    notes += diagnosis.scene_notes(problem, outcome.evaluation)
+    notes += scene_notes(problem, outcome.evaluation)
     if problem.is_opaque and outcome.evaluation.jacobian is None:
         # For a covariance. By the time one is asked for, a user's closure may have moved on.
         outcome = outcome._replace(evaluation=problem.evaluate(outcome.state, jacobian=True))

@@ -17,8 +17,8 @@ from ..errors import GraphError, listed
 from ..problem.problem import Evaluation, Problem
 from ..sparse.inverse import SelectedInverse
 from .conditioning import TOLERANCE, condition_number, cure, perturbed
-from .descent import Outcome
 from .linear import QR, Cholesky, LinearSolver
+from .outcome import Outcome
 
 # The bound on Cholesky's error has to be this far below the tolerance, being only a rough one.
 _MARGIN = 0.3

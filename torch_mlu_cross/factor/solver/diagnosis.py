@@ -7,11 +7,10 @@ resists is worked out, and tried on J itself, which is twice as exact as J'J.
 import numpy as np
 import torch
 
-from ..compiler.mapping import mapped
 from ..errors import UnderconstrainedError, listed
 from ..model.table import State
 from ..problem.problem import Evaluation, Problem
-from . import schur, weak_points
+from . import selection, weak_points
 from .free_motions import free_motions
 from .options import Options
 from .outcome import Outcome
@@ -87,36 +86,13 @@ def check(problem: Problem, outcome: Outcome) -> None:
         outcome.reasons[graph], outcome.messages[graph] = "failed", message
 
 
-def scene_notes(problem: Problem, here: Evaluation) -> list[str]:
-    """What a user should know of a scene's points."""
-    if not (problem.has_points or any(batch.model.depth for batch in problem.batches)):
-        return []
-    columns, state = problem.structure.columns, here.state
-    weak, behind = np.zeros(len(columns), bool), np.zeros(len(columns), bool)
-    if problem.has_points:
-        if here.jacobian is None:
-            here = problem.evaluate(state, jacobian=True)
-        weak = columns.any_of(weak_points.damping(problem, here) > 0)
-    for batch, own in problem.with_columns():
-        if batch.model.depth and batch.symmetry:
-            depth = mapped(batch.model.depth, *batch.gather(state), *batch.data)
-            points = [k for k in batch.symmetry.moving if batch.spaces[k].is_position]
-            behind[own[(depth <= 0).any(0).cpu().numpy()][:, points]] = True
-    findings = {"seen too weakly to have a depth": weak, "behind a camera that sees it": behind}
-    return [
-        f"{finding}: {listed(columns.labels(np.flatnonzero(which)))}"
-        for finding, which in findings.items()
-        if which.any()
-    ]
-
-
 def _undetermined(problem: Problem, here: Evaluation, among: np.ndarray) -> np.ndarray:
     """(graphs, columns): what moves along a random direction in which no residual changes.
 
     Only the parts `among` are searched.
     """
     columns, rows, _ = problem.parts
-    solver = schur.method_for(problem, Options())(problem, here)
+    solver = selection.method_for(problem, Options())(problem, here)
     weak = weak_points.damping(problem, here)
     scale = np.sqrt(np.where(solver.triangle.diagonal > 0, solver.triangle.diagonal, 1.0))
     direction = np.random.default_rng(0).standard_normal(scale.shape) * ~problem.still / scale

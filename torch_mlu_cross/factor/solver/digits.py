@@ -4,7 +4,7 @@ import numpy as np
 
 from ..problem.problem import Problem
 from .conditioning import condition_number
-from .descent import Outcome
+from .outcome import Outcome
 
 # In sigmas. A residual that is off by this much adds a quarter of a percent to a typical cost.
 _MATTERS = 0.05

@@ -24,8 +24,8 @@ from ..model.table import State
 from ..problem.batch import FactorBatch
 from ..problem.compiled_batch import compiled
 from ..problem.problem import Problem
-from .descent import Outcome
 from .hessians import row_weights, split_multipliers
+from .outcome import Outcome
 from .sensitivity import Sensitivity
 
 

@@ -1,6 +1,6 @@
 """Linear solvers that eliminate a scene's points, and solve the Schur complement for the rest.
 
-`method_for` chooses between these and the sparse Cholesky.
+`selection.py` chooses between these and the sparse Cholesky.
 """
 
 import abc
@@ -13,22 +13,15 @@ from ..problem.problem import Evaluation, Problem
 from ..sparse import conjugate_gradients, schur
 from ..sparse.compiled import one_blas_thread
 from ..sparse.triangle import Damping
-from . import linear
-from .linear import Cholesky, LinearSolver
-from .options import Options
+from .linear import LinearSolver
 from .reduction import Reduction
 from .step import Step
 from .weak_points import WEAK_PARALLAX
 
-# With fewer rows than this a factorisation takes milliseconds, and compiling these is not repaid.
-_LEAST_ROWS = 20_000
-# The complement of this many columns has 128 MiB, which each thread needs for itself.
-_WIDEST_CHOSEN, _WIDEST = 4096, 2**15
-# 4 GiB. With a larger factor, conjugate gradients go on however slow they are.
-_MOST_ENTRIES = 2**29
-# The products that conjugate gradients take for a step where cameras are well connected, and the
-# most that they ever get.
-_USUAL_PRODUCTS, _MOST_PRODUCTS = 40, 5000
+# A dense complement of this many columns has 8 GiB.
+_WIDEST = 2**15
+# The most products with the complement that conjugate gradients get for a step.
+_MOST_PRODUCTS = 5000
 # A step's remainder, as a share of its gain: the gain's share of the cost, within these bounds. Far
 # from a minimum a rough step does as well. The step that decides convergence has to be exact.
 _EXACT, _ROUGH = 1e-6, 1e-3
@@ -167,7 +160,7 @@ class _Blocks:
         )
 
 
-class _Schur(LinearSolver[_Blocks]):
+class Schur(LinearSolver[_Blocks]):
     reusable = False
 
     def __init__(
@@ -217,7 +210,7 @@ class _Schur(LinearSolver[_Blocks]):
     def _system(self, complement: schur.Complement) -> _System: ...
 
 
-class DenseSchur(_Schur):
+class DenseSchur(Schur):
     """Forms the complement in one pass over the points, and factorises it as a dense matrix."""
 
     name = "Cholesky"
@@ -234,7 +227,7 @@ class DenseSchur(_Schur):
         return _Dense(complement)
 
 
-class IterativeSchur(_Schur):
+class IterativeSchur(Schur):
     """Conjugate gradients, which only multiply by the complement. It is unsure where they stall."""
 
     name = "conjugate gradients"
@@ -273,7 +266,7 @@ class IterativeSchur(_Schur):
     def _reduced_solutions(self) -> list[np.ndarray]:
         return self._solutions
 
-    def _most_products(self) -> int:
+    def most_products(self) -> int:
         return _MOST_PRODUCTS
 
     def _plan(self) -> schur.Plan:
@@ -281,51 +274,7 @@ class IterativeSchur(_Schur):
 
     def _system(self, complement: schur.Complement) -> _System:
         labels, parts = self._reduction.labels, self.problem.parts.number
-        return _Iterative(complement, labels, parts, self._most_products())
-
-
-class _Impatient(IterativeSchur):
-    """Gives up once it has taken twice as long as a factorisation would."""
-
-    def _most_products(self) -> int:
-        return min(int(2 * _direct(self._reduction)[1]), _MOST_PRODUCTS)
-
-
-_BY_NAME: dict[str, type[LinearSolver]] = {"schur": DenseSchur, "iterative-schur": IterativeSchur}
-
-
-def method_for(problem: Problem, options: Options) -> type[LinearSolver]:
-    """The one that is named, or else the one that should be fastest."""
-    if options.elimination in _BY_NAME and problem.is_constrained:
-        raise GraphError(f"the elimination {options.elimination!r} cannot take hard constraints")
-    if options.elimination and not options.is_open:
-        return (linear.BY_NAME | _BY_NAME)[options.elimination]
-    if not problem.has_points or problem.is_constrained:
-        return Cholesky
-    if problem.structure.pattern.row_starts[-1] < _LEAST_ROWS:
-        return Cholesky
-    method, work = _direct(Reduction.of(problem))
-    if method is None:
-        return IterativeSchur
-    return _Impatient if work > _USUAL_PRODUCTS else method
-
-
-def successor(solver: LinearSolver) -> type[LinearSolver] | None:
-    """What takes over from one of these that was chosen by itself, once it is unsure."""
-    if not isinstance(solver, _Schur):
-        return None
-    method = _direct(Reduction.of(solver.problem))[0]
-    return Cholesky if isinstance(solver, DenseSchur) else method
-
-
-def _direct(reduction: Reduction) -> tuple[type[LinearSolver] | None, float]:
-    """The faster of the factorisations that fit, and its work."""
-    dense = reduction.dense_work if reduction.size <= _WIDEST_CHOSEN else np.inf
-    if dense < reduction.least_sparse_work or dense < reduction.sparse_work:
-        return DenseSchur, dense
-    if reduction.sparse_entries > _MOST_ENTRIES:
-        return None, np.inf
-    return Cholesky, reduction.sparse_work
+        return _Iterative(complement, labels, parts, self.most_products())
 
 
 def _stacked(rows: list[np.ndarray]) -> np.ndarray:

@@ -19,7 +19,7 @@ from ..sparse import cholesky, products
 from ..sparse.triangle import Damping
 from . import augmented, hessians, linear, weak_points
 from .conditioning import TOLERANCE, cure, perturbed
-from .descent import Outcome
+from .outcome import Outcome
 from .rounding import Rounding
 
 # Refinement goes this far below the tolerance, and a rough bound has to be, to spare a second solve.

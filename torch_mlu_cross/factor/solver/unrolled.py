@@ -20,10 +20,11 @@ from ..model import losses, noise
 from ..model.table import State
 from ..problem.batch import FactorBatch
 from ..problem.problem import Evaluation, Problem
-from . import implicit, schur, weak_points
-from .descent import Outcome, descend
+from . import implicit, selection, weak_points
+from .descent import descend
 from .linear import LinearSolver
 from .options import Options
+from .outcome import Outcome
 from .rounding import Rounding
 from .unconstrained.step_control import FIRST_DAMPING, MOST_DAMPING
 
@@ -68,7 +69,7 @@ def _step(
     problem: Problem, here: Evaluation, damping: np.ndarray, options: Options
 ) -> tuple[Taken, Evaluation, np.ndarray]:
     """With more damping until it does not raise the cost. Returns the next step's damping too."""
-    (columns, rows, _), method = problem.parts, schur.method_for(problem, options)
+    (columns, rows, _), method = problem.parts, selection.method_for(problem, options)
     gradient, cost = problem.transposed_times(here, here.residuals), problem.cost_by_part(here)
     # A step from a minimum gains nothing, but its derivative is the one that counts.
     rounding = Rounding(problem, here).of_residuals

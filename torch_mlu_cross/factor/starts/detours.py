@@ -18,8 +18,9 @@ from ..manifolds.protocol import Space
 from ..model.table import State
 from ..problem.batch import FactorBatch
 from ..problem.problem import Problem
-from ..solver.descent import Outcome, descend
+from ..solver.descent import descend
 from ..solver.options import Options
+from ..solver.outcome import Outcome
 from ..solver.safety import Safety
 from ..sparse import components
 from . import penalties

@@ -33,7 +33,8 @@ class Links(NamedTuple):
     Attributes:
         first, second: the poses come first among the nodes, and then the landmarks. Only `first`
             may be the `WORLD`, and only `second` a landmark.
-        tie, twist: the weights of the squared distance, and of the squared matrix `R2 - R1 Rz`.
+        tau, kappa: the weights of the squared distance, and of the squared matrix `R2 - R1 Rz`, as
+            SE-Sync names them.
     """
 
     first: np.ndarray
@@ -41,8 +42,8 @@ class Links(NamedTuple):
     a: np.ndarray
     b: np.ndarray
     turn: np.ndarray
-    tie: np.ndarray
-    twist: np.ndarray
+    tau: np.ndarray
+    kappa: np.ndarray
 
     def select(self, which: np.ndarray) -> "Links":
         return Links(self.first[which], self.second[which], *(x[:, which] for x in self[2:]))
@@ -75,7 +76,7 @@ class Linkage:
             self.columns = np.append(self.columns, columns.of_space[self._points][self._landmarks])
 
         links = _joined([self._links([], []), *self._measured()])
-        heaviest = _FIXED * max(links.tie.max(initial=0), links.twist.max(initial=0))
+        heaviest = _FIXED * max(links.tau.max(initial=0), links.kappa.max(initial=0))
         held = still[columns.scalars(space)]
         placed, turned = held[: space.dim].all(0), held[space.dim :].all(0)
         at, value = np.flatnonzero(placed | turned), given[space]
@@ -158,18 +159,18 @@ class Linkage:
         for batch in self.problem.batches:
             if batch.model == geometry.prior_model(self._points) and len(self._landmarks):
                 nodes, known = self._nodes_of(batch.slots[0])
-                tie = _isotropic(on_host(diagonal_information(batch)))
-                yield self._links(WORLD, nodes, on_host(batch.data[0]), 0.0, tie).select(known)
+                tau = _isotropic(on_host(diagonal_information(batch)))
+                yield self._links(WORLD, nodes, on_host(batch.data[0]), 0.0, tau).select(known)
 
     def _sighted(self, batch: FactorBatch, information: np.ndarray) -> Iterator[Links]:
         origin = batch.data[0].new_zeros(self.space.size, *batch.data[0].shape[-2:])
         seen = on_host(sightings.sighted_position(batch.model, origin, *batch.data))
         if batch.model != sightings.LANDMARK:
             information[..., :-1] /= np.square(seen).sum(-1, keepdims=True).clip(min=1e-12)
-        tie, (nodes, is_free) = _isotropic(information), self._nodes_of(batch.slots[1])
-        yield self._links(batch.slots[0], nodes, seen, 0.0, tie).select(is_free)
+        tau, (nodes, is_free) = _isotropic(information), self._nodes_of(batch.slots[1])
+        yield self._links(batch.slots[0], nodes, seen, 0.0, tau).select(is_free)
         where = on_host(self._given[self._points])[:, batch.slots[1]]
-        yield self._links(WORLD, batch.slots[0], where, seen, tie).select(~is_free)
+        yield self._links(WORLD, batch.slots[0], where, seen, tau).select(~is_free)
 
     def _nodes_of(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The nodes of some vectors, and which of them have one."""
@@ -180,13 +181,13 @@ class Linkage:
         first: np.ndarray | int,
         second: np.ndarray,
         z: Tensor,
-        tie: np.ndarray,
-        twist: np.ndarray,
+        tau: np.ndarray,
+        kappa: np.ndarray,
     ) -> Links:
         measured = unpack(z.cpu().double())
-        links = self._links(first, second, measured.t.numpy(), 0.0, tie)
+        links = self._links(first, second, measured.t.numpy(), 0.0, tau)
         turn = measured.rotation_matrix().numpy()
-        return links._replace(turn=turn, twist=np.broadcast_to(twist, links.tie.shape))
+        return links._replace(turn=turn, kappa=np.broadcast_to(kappa, links.tau.shape))
 
     def _links(
         self,
@@ -194,14 +195,14 @@ class Linkage:
         second: np.ndarray | list[int],
         a: np.ndarray | float = 0.0,
         b: np.ndarray | float = 0.0,
-        tie: np.ndarray | float = 0.0,
+        tau: np.ndarray | float = 0.0,
     ) -> Links:
         """Links that say nothing of rotations."""
         shape, dim = (self.problem.form.graphs, len(second)), self.space.dim
         ends = (np.broadcast_to(x, len(second)).astype(np.int64) for x in (first, second))
         points = (np.broadcast_to(x, (*shape, dim)) for x in (a, b))
         turn = np.zeros((*shape, dim, dim))
-        return Links(*ends, *points, turn, np.broadcast_to(tie, shape), np.zeros(shape))  # type: ignore[call-arg]
+        return Links(*ends, *points, turn, np.broadcast_to(tau, shape), np.zeros(shape))  # type: ignore[call-arg]
 
 
 def measures_positions(problem: Problem, space: Poses) -> bool:

@@ -50,7 +50,7 @@ class _System:
 
     def __init__(self, linkage: Linkage, layout: Layout) -> None:
         links, dim, poses = linkage.links, linkage.space.dim, linkage.poses
-        self._poses, self._dim, graphs = poses, dim, len(links.tie)
+        self._poses, self._dim, graphs = poses, dim, len(links.tau)
         # A pose's unknowns are a row of its matrix and of its position. The world is one more pose.
         widths = np.append(np.where(np.arange(len(linkage.pieces)) < poses, dim + 1, 1), dim + 1)
         sorts = [links.select(links.second < poses), links.select(links.second >= poses)]
@@ -104,21 +104,21 @@ class _System:
 def _pose_blocks(links: Links) -> np.ndarray:
     """For the rows r of the two matrices: `r2 - Rz' r1`, and then `t2 + b . r2 - t1 - a . r1`."""
     dim = links.a.shape[-1]
-    blocks = np.zeros((*links.tie.shape, 2, dim + 1, dim + 1))
+    blocks = np.zeros((*links.tau.shape, 2, dim + 1, dim + 1))
     blocks[:, :, 0, :dim, :dim], blocks[:, :, 1, :dim, :dim] = (
         -links.turn.swapaxes(2, 3),
         np.eye(dim),
     )
     blocks[:, :, 0, dim, :dim], blocks[:, :, 1, dim, :dim] = -links.a, links.b
     blocks[:, :, :, dim, dim] = -1, 1
-    blocks[:, :, :, :dim] *= np.sqrt(links.twist)[..., None, None, None]
-    blocks[:, :, :, dim] *= np.sqrt(links.tie)[..., None, None]
+    blocks[:, :, :, :dim] *= np.sqrt(links.kappa)[..., None, None, None]
+    blocks[:, :, :, dim] *= np.sqrt(links.tau)[..., None, None]
     return blocks.reshape(len(blocks), -1)
 
 
 def _landmark_blocks(links: Links) -> np.ndarray:
-    one = np.ones((*links.tie.shape, 1))
-    blocks = np.concatenate([-links.a, -one, one], -1) * np.sqrt(links.tie)[..., None]
+    one = np.ones((*links.tau.shape, 1))
+    blocks = np.concatenate([-links.a, -one, one], -1) * np.sqrt(links.tau)[..., None]
     return blocks.reshape(len(blocks), -1)
 
 

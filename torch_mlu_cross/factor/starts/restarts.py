@@ -9,9 +9,10 @@ from ..model.model import ABSOLUTE
 from ..model.table import State
 from ..pose import Poses
 from ..problem.problem import Problem
-from ..solver.descent import Outcome, descend
+from ..solver.descent import descend
 from ..solver.fit import Fit
 from ..solver.options import Options
+from ..solver.outcome import Outcome
 from . import chordal, scenes
 from .choice import best, mix
 from .links import Layout, Linkage, sum_by

@@ -21,7 +21,7 @@ _NEAR = 3
 # No more kept factors than this give way to a challenger.
 _MOST_RIVALS = 32
 # A rejected factor sides with the challenger if that brings its square down to this share.
-_RELIEF = 0.1
+_EXPLAINED = 0.1
 _TRIAL = Options.rough(max_iterations=3, tolerance=1e-2)
 
 
@@ -39,8 +39,8 @@ def challenge(search: Search) -> np.ndarray:
             break
         kept, state = search.kept, search.state
         price = parts.max(challengers * search.thresholds.values, 0.0)
-        side, rivals, relieved = _sides(search, challengers, price)
-        untried &= ~(challengers | relieved)
+        side, rivals, explained = _sides(search, challengers, price)
+        untried &= ~(challengers | explained)
         if not side.any():
             continue
         cost = _truncated_cost(search, price)
@@ -59,7 +59,7 @@ def challenge(search: Search) -> np.ndarray:
 
 
 def _sides(search: Search, challengers: np.ndarray, price: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The challengers' side, their rivals, and the rejected factors that the attempt relieved.
+    """The challengers' side, their rivals, and the rejected factors that the attempt explained.
 
     The first two are empty unless the challenger fits once twice its side's number have given way.
     Fitting is raising the squared error by less than the (graphs, parts) `price` of a rejection.
@@ -77,12 +77,12 @@ def _sides(search: Search, challengers: np.ndarray, price: np.ndarray) -> tuple[
         return after, parts.spread(rise < price)
 
     after, fits = trial(resisting & (ranks < _MOST_RIVALS))
-    relieved = ~kept & (after < _RELIEF * before)
-    side = fits & (challengers | relieved)
+    explained = ~kept & (after < _EXPLAINED * before)
+    side = fits & (challengers | explained)
     rivals = resisting & (ranks < np.minimum(2 * parts.spread(parts.sum(side)), _MOST_RIVALS))
     if side.any():
         fits = trial(rivals)[1]
-    return side & fits, rivals & fits, relieved
+    return side & fits, rivals & fits, explained
 
 
 def _truncated_cost(search: Search, price: np.ndarray) -> np.ndarray:

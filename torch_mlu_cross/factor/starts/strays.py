@@ -13,8 +13,9 @@ import torch
 from ..model.table import State
 from ..problem.problem import Problem
 from ..problem.structure import Structure
-from ..solver.descent import Outcome, descend
+from ..solver.descent import descend
 from ..solver.options import Options
+from ..solver.outcome import Outcome
 from .links import on_host, sum_by
 
 # A view that costs this many times the median is a stray's. With honest noise one in a thousand does.
@@ -63,10 +64,8 @@ def recalled(problem: Problem, outcome: Outcome, state: State, doubtful: np.ndar
 
 def _typical(offsets: np.ndarray, cameras: np.ndarray) -> np.ndarray:
     """For each camera, the mean direction at the geometric mean distance, which far points spare."""
-    count, distances = (
-        cameras.max() + 1,
-        np.linalg.norm(offsets, axis=-1, keepdims=True).clip(min=1e-30),
-    )
+    count = cameras.max() + 1
+    distances = np.linalg.norm(offsets, axis=-1, keepdims=True).clip(min=1e-30)
     sums = sum_by(cameras, count, np.concatenate([offsets / distances, np.log(distances)], -1))
     means = sums / np.bincount(cameras).clip(min=1)[:, None]
     return means[..., :-1] * np.exp(means[..., -1:])

@@ -9,16 +9,14 @@ import numpy as np
 
 from ...sparse.calls import address_of, pointer_at
 from ...sparse.compiled import Integers, helper, inlined, pointer
-from ...sparse.native import Multiplier
-from ...sparse.products import Rows
-from ...sparse.threads import read
+from ..unconstrained.work import block_rows
 from .work import Part, Work
 
 
 @helper
 def find_box(work: Work) -> None:
     """From the affine rows that have one scalar in them."""
-    rows = read(Rows, read(Multiplier, work.multiplier).rows)
+    rows = block_rows(work)
     for i in range(work.graphs * work.columns):
         work.floors[i], work.ceilings[i] = -math.inf, math.inf
     for item in range(work.graphs * work.box_count):

@@ -14,7 +14,7 @@ import math
 from ...sparse.calls import call_python, nanoseconds
 from ...sparse.compiled import helper, kernel
 from ...sparse.signals import EXCEPTION
-from ..unconstrained.points import advance, linearize, record_cost
+from ..unconstrained.points import advance, copy_state, linearize, record_cost
 from ..unconstrained.work import BELOW_TOLERANCE, FLAT, OUT_OF_STEPS, OUT_OF_TIME, RUNNING, stop
 from .box import clip, find_box
 from .matrix import scale_rows
@@ -75,8 +75,7 @@ def run(address: int) -> bool:
 @helper
 def _begin(work: Work) -> None:
     """The rows that are held first are those with a multiplier, and those at or past a bound."""
-    for i in range(work.state_words):
-        work.state[i] = work.outcome_state[i]
+    copy_state(work, work.outcome_state, work.state)
     for i in range(work.graphs * work.columns):
         work.curvature[i] = work.direction_shift[i] = 0.0
     work.proposals = work.evaluating_ns = work.eliminating_ns = 0
@@ -97,11 +96,8 @@ def _begin(work: Work) -> None:
             work.prices[row] = work.direction[row] = work.direction_image[row] = 0.0
             work.residual_rounding[row] = work.sides[row] = 0.0
             if k < part.hard_count and work.lower[row] < work.upper[row]:
-                part.has_inequalities, value, force = (
-                    True,
-                    work.residuals[row],
-                    work.multipliers[row],
-                )
+                part.has_inequalities = True
+                value, force = work.residuals[row], work.multipliers[row]
                 if force > 0 and work.upper[row] < math.inf:
                     work.sides[row] = 1.0
                 elif force < 0 and work.lower[row] > -math.inf:
@@ -176,8 +172,7 @@ def _end(work: Work) -> None:
             work.outcome_multipliers[row] = work.multipliers[row]
             work.outcome_sides[row] = work.sides[row]
     scale_rows(work, work.weights, work.outcome_jacobian)
-    for i in range(work.state_words):
-        work.outcome_state[i] = work.state[i]
+    copy_state(work, work.state, work.outcome_state)
     for i in range(work.graphs * work.factors):
         work.outcome_costs[i] = work.costs[i]
 

@@ -11,10 +11,10 @@ from ...sparse.calls import call_python, on_stack
 from ...sparse.cholesky import HELD, Term
 from ...sparse.compiled import Floats, helper, pointer
 from ...sparse.native import Multiplier
-from ...sparse.products import Rows
 from ...sparse.signals import EXCEPTION
 from ...sparse.threads import read
 from ..pivots import FEW_DIGITS, PENALTY_RATIO
+from ..unconstrained.work import block_rows
 from .work import (
     CONVEX,
     EXACT,
@@ -81,18 +81,18 @@ def respond(work: Work) -> None:
 
 
 @helper
-def find_bent(work: Work) -> None:
+def find_second_force(work: Work) -> None:
     if work.has_second:
         native.times(work.second_multiplier, work.second, work.change, work.second_image)
         native.transposed_times(
-            work.second_multiplier, work.selection, work.second_image, work.bent
+            work.second_multiplier, work.selection, work.second_image, work.second_force
         )
 
 
 @helper
 def scale_rows(work: Work, scales: Floats, target: Floats) -> None:
     """J, with each row multiplied."""
-    rows, source = read(Rows, read(Multiplier, work.multiplier).rows), work.jacobian
+    rows, source = block_rows(work), work.jacobian
     for _ in range(work.graphs):
         for row in range(rows.size):
             for block in range(rows.block_starts[row], rows.block_starts[row + 1]):

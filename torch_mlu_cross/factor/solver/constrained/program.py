@@ -6,10 +6,10 @@ It is solved by the method of multipliers. For fixed multipliers y the augmented
 
 is convex and piecewise quadratic, with a piece for each set of rows that are held at a bound.
 
-*Minimising* it is Newton's method. At first that is *bold*: it takes whole steps from the last set,
-as a primal-dual active-set method does, and mostly needs one or two factorisations. That can cycle,
-so once the count of rows on the wrong side stops falling, the steps get an exact line search. The
-inequalities' penalties then start soft and are raised, which lets many rows change sides at once.
+*Minimising* it is Newton's method. At first it takes whole steps from the last set, as a primal-dual
+active-set method does, and mostly needs one or two factorisations. That can cycle, so once the count
+of rows on the wrong side stops falling, the steps get an exact line search. The inequalities'
+penalties then start soft and are raised, which lets many rows change sides at once.
 
 *Closing* the gaps that the penalties leave moves the multipliers, by conjugate residuals with the one
 factorisation. It stops where a multiplier would change its sign. Gaps that cannot be closed, and
@@ -24,7 +24,7 @@ from ...sparse.compiled import helper, inlined
 from ...sparse.signals import ENTRY, STEP, interrupted
 from ..unconstrained.resolution import beyond
 from ..unconstrained.work import RUNNING, dot
-from .matrix import factorize, find_bent, respond
+from .matrix import factorize, find_second_force, respond
 from .work import (
     CLOSING,
     IDLE,
@@ -40,7 +40,7 @@ from .work import (
 
 # After these a step is tried as it is, and the next program goes on from there.
 _MOST_FACTORIZATIONS, _MOST_SOLVES = 200, 1000
-# How many bold steps may fail to lower the count of rows on the wrong side.
+# How many whole steps may fail to lower the count of rows on the wrong side.
 _PATIENCE = 3
 # The share of their penalty with which inequalities start again, and what multiplies it after a
 # minimum that needed line searches, and after one that needed none.
@@ -76,7 +76,7 @@ def solve_programs(work: Work) -> None:
         effort = 20 * STEP + ENTRY * work.graphs * work.entries
         if interrupted(work.listener, effort) or solves == _MOST_SOLVES:
             break
-        find_bent(work)
+        find_second_force(work)
         for number in range(work.part_count):
             _load(work, part_at(work.parts, number))
         respond(work)
@@ -93,14 +93,14 @@ def solve_programs(work: Work) -> None:
         if part.verdict == RUNNING:
             part.solved, part.phase = part.phase == IDLE, IDLE
             _update_multipliers(work, part)
-    find_bent(work)
+    find_second_force(work)
     work.eliminating_ns += nanoseconds() - start
 
 
 @helper
 def _begin(work: Work, part: Part) -> None:
     """From the rows that were held last. A restoration holds those that are violated."""
-    part.phase, part.is_bold, part.softness, part.refinements = MINIMIZING, True, 1.0, 0
+    part.phase, part.takes_whole_steps, part.softness, part.refinements = MINIMIZING, True, 1.0, 0
     part.fewest, part.patience, work.is_stale = part.hard_count + 1, _PATIENCE, True
     for k in range(part.width):
         work.change[part.columns[k]] = 0.0
@@ -133,12 +133,8 @@ def _is_inequality(work: Work, row: int) -> bool:
 @helper
 def _load(work: Work, part: Part) -> None:
     """The augmented Lagrangian's gradient or, while closing, the gaps' share of it."""
-    forces, weights, rows, is_minimizing = (
-        work.forces,
-        work.weights,
-        part.rows,
-        part.phase == MINIMIZING,
-    )
+    forces, weights, rows = work.forces, work.weights, part.rows
+    is_minimizing = part.phase == MINIMIZING
     for k in range(part.hard_count):
         row, force = rows[k], 0.0
         if work.sides[row] and part.phase != IDLE:
@@ -150,15 +146,15 @@ def _load(work: Work, part: Part) -> None:
         forces[row] = weights[row] * (residuals[row] + image[row]) if is_minimizing else 0.0
     for k in range(part.width):
         i = part.columns[k]
-        pull = work.added[i] * work.change[i] + (work.bent[i] if work.has_second else 0.0)
+        pull = work.added[i] * work.change[i] + (work.second_force[i] if work.has_second else 0.0)
         work.spare[i] = pull if is_minimizing else 0.0
 
 
 @helper
 def _minimize(work: Work, part: Part) -> None:
     """After Newton's step has been found."""
-    wrong, length = _sort(work, part, 1.0, False), 1.0
-    if wrong and part.is_bold:
+    wrong, length = _assign_sides(work, part, 1.0, False), 1.0
+    if wrong and part.takes_whole_steps:
         part.patience -= wrong >= part.fewest
         part.fewest = min(part.fewest, wrong)
     elif wrong:
@@ -169,8 +165,8 @@ def _minimize(work: Work, part: Part) -> None:
     for k in range(part.height):
         image[part.rows[k]] += length * shift_image[part.rows[k]]
 
-    if part.is_bold and part.patience < 0:
-        part.is_bold, part.searches = False, 0
+    if part.takes_whole_steps and part.patience < 0:
+        part.takes_whole_steps, part.searches = False, 0
         part.softness = 1.0 if part.is_restoring else _SOFTEST
         for k in range(part.hard_count):
             if _is_inequality(work, part.rows[k]):
@@ -192,7 +188,7 @@ def _minimize(work: Work, part: Part) -> None:
             if left <= part.goal:
                 _end_closing(work, part)
         return
-    _sort(work, part, 0.0, True)
+    _assign_sides(work, part, 0.0, True)
 
 
 @helper
@@ -207,7 +203,7 @@ def _force(work: Work, part: Part, row: int, length: float) -> float:
 
 
 @helper
-def _sort(work: Work, part: Part, length: float, is_applied: bool) -> int:
+def _assign_sides(work: Work, part: Part, length: float, is_applied: bool) -> int:
     """How many inequalities are on the wrong side after this share of the shift."""
     wrong = 0
     for k in range(part.hard_count if part.has_inequalities else 0):
@@ -324,7 +320,7 @@ def _close(work: Work, part: Part) -> None:
     for k in range(part.hard_count):
         work.multipliers[rows[k]] += length * work.direction[rows[k]]
     if length >= room:
-        _sort(work, part, 0.0, True)
+        _assign_sides(work, part, 0.0, True)
         part.phase = MINIMIZING
     elif _left_open(work, part) <= part.goal:
         _end_closing(work, part)
@@ -343,7 +339,7 @@ def _is_in_conflict(work: Work, part: Part, left: float) -> bool:
 @helper
 def _end_closing(work: Work, part: Part) -> None:
     wanted = (part.weakest < _ONE_REFINEMENT) + (part.weakest < _TWO_REFINEMENTS)
-    if part.closings and _sort(work, part, 0.0, True):
+    if part.closings and _assign_sides(work, part, 0.0, True):
         part.phase = MINIMIZING
     elif part.refinements < wanted:
         part.phase, part.refinements = MINIMIZING, part.refinements + 1

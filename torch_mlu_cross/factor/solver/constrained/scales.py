@@ -9,10 +9,9 @@ import math
 from ...problem import native
 from ...sparse.calls import address_of
 from ...sparse.compiled import helper
-from ...sparse.native import Multiplier, times, transposed_times
-from ...sparse.threads import read
+from ...sparse.native import times, transposed_times
 from ..pivots import LEAST_CURVATURE, PENALTY_RATIO
-from ..row_rounding import bound_rows
+from ..unconstrained.resolution import bound_residuals
 from ..unconstrained.work import NOT_FINITE, RUNNING, cost_of, stop
 from .work import Part, Work, part_at, survey, switch_goal, violation
 
@@ -92,16 +91,7 @@ def _find_rounding(work: Work) -> None:
         part.reach = reach
         for k in range(part.height):
             work.residual_rounding[part.rows[k]] = reach
-    bound_rows(
-        read(Multiplier, work.multiplier).rows,
-        work.graphs,
-        work.epsilon,
-        work.jacobian,
-        work.residuals,
-        work.magnitudes,
-        work.scales,
-        work.residual_rounding,
-    )
+    bound_residuals(work)
 
 
 @helper

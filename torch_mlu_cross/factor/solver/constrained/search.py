@@ -11,12 +11,12 @@ import math
 from ...problem import native
 from ...sparse.calls import address_of, nanoseconds
 from ...sparse.compiled import Floats, Integers, helper, inlined
-from ...sparse.native import Multiplier
-from ...sparse.products import Rows
 from ...sparse.signals import EXCEPTION
-from ...sparse.threads import read
 from ..pivots import PENALTY_RATIO
-from ..unconstrained.work import RUNNING
+from ..unconstrained.points import copy_state, evaluate_trial, scale_step
+from ..unconstrained.resolution import SPREAD, factor_rounding
+from ..unconstrained.step_control import CONTRACTION
+from ..unconstrained.work import RUNNING, block_rows
 from .box import clip
 from .matrix import respond
 from .work import Part, Work, allowance, part_at, violation
@@ -27,10 +27,6 @@ _SUFFICIENT = 0.1
 _SHORTEST = 1e-9
 # A shorter step is not worth a correction, nor worth trying if its program was cut short.
 _WORTHWHILE = 0.05
-# A step too small for the merit to confirm is trusted if it predicts under this share of the last.
-_CONTRACTION = 0.9
-# A sum of independent errors stays within so many times the root of the sum of their squares.
-_SPREAD = 2
 
 
 @inlined
@@ -53,12 +49,9 @@ def search(work: Work) -> tuple[bool, bool]:
         is_moving |= is_tried
     while is_moving and not work.listener[EXCEPTION]:
         for number in range(work.part_count):
-            part = part_at(work.parts, number)
-            for k in range(part.width):
-                i = part.columns[k]
-                work.spare[i] = part.length * work.change[i] if part.length > 0 else 0.0
-        has_failed, is_bent = _try(work, work.state, work.spare, with_jacobian)
-        if is_bent:
+            scale_step(work, part_at(work.parts, number))
+        has_failed, needs_correction = _try(work, work.state, work.spare, with_jacobian)
+        if needs_correction:
             _correct_to_second_order(work)
             has_failed, _ = _try(work, work.spare_state, work.shift, with_jacobian)
         if not has_failed:
@@ -86,31 +79,27 @@ def _shorten(part: Part) -> None:
 @helper
 def _try(work: Work, origin: Integers, change: Floats, with_jacobian: bool) -> tuple[bool, bool]:
     """Returns whether any part fails, and whether one does that a correction could help."""
-    start, trial, listener = nanoseconds(), address_of(work.trial_state), work.listener
-    costs, residuals = work.trial_costs, work.trial_residuals
-    native.move(work.evaluator, address_of(origin), change, trial, listener)
+    start, trial = nanoseconds(), address_of(work.trial_state)
+    native.move(work.evaluator, address_of(origin), change, trial, work.listener)
     for number in range(work.part_count):
         if not part_at(work.parts, number).is_restoring:
             clip(work, part_at(work.parts, number), work.trial_state, False)
-    if with_jacobian:
-        native.linearize(work.evaluator, trial, costs, residuals, work.trial_jacobian, listener)
-    else:
-        native.evaluate(work.evaluator, trial, costs, residuals, listener)
+    evaluate_trial(work, with_jacobian)
     work.evaluating_ns += nanoseconds() - start
 
-    has_failed = is_bent = False
+    has_failed = needs_correction = False
     for number in range(work.part_count):
         part = part_at(work.parts, number)
         part.failed = part.length > 0 and not _passes(work, part)
         has_failed |= part.failed
-        is_bent |= _is_bent(part)
-    return has_failed, is_bent
+        needs_correction |= _needs_correction(part)
+    return has_failed, needs_correction
 
 
 @helper
 def _passes(work: Work, part: Part) -> bool:
     """Whether the trial gains enough. A term that has not changed brings no rounding error."""
-    row_starts = read(Rows, read(Multiplier, work.multiplier).rows).row_starts
+    row_starts = block_rows(work).row_starts
     rounding, gain, variance, is_feasible = work.residual_rounding, 0.0, 0.0, True
     for k in range(part.factor_count):
         factor = part.factors[k]
@@ -119,10 +108,7 @@ def _passes(work: Work, part: Part) -> bool:
             # The cost does not count, but has to stay finite.
             gain += 0 * fall
         elif fall:
-            error, own = work.epsilon * work.costs[factor], factor - part.graph * work.factors
-            first = part.graph * work.rows
-            for row in range(first + row_starts[own], first + row_starts[own + 1]):
-                error += rounding[row] * (abs(work.residuals[row]) + rounding[row])
+            error = factor_rounding(work, part, row_starts, factor)
             gain, variance = gain + fall, variance + error * error
     for k in range(part.hard_count):
         row = part.rows[k]
@@ -135,7 +121,7 @@ def _passes(work: Work, part: Part) -> bool:
             gain, variance = gain + paid - price(work, part, row, after), variance + error * error
 
     part.has_landed = is_feasible
-    part.gain, part.gain_error = gain, _SPREAD * math.sqrt(variance) if variance else math.inf
+    part.gain, part.gain_error = gain, SPREAD * math.sqrt(variance) if variance else math.inf
     if not variance and gain:
         part.gain_error = 0.0
     due = _SUFFICIENT * part.length * max(part.predicted, 0.0)
@@ -143,13 +129,13 @@ def _passes(work: Work, part: Part) -> bool:
     part.open = part.unconfirmed = not confirmed and gain + part.gain_error >= due
     if part.final:
         return is_feasible and gain + part.gain_error >= 0
-    is_shrinking = part.predicted < _CONTRACTION * part.last_predicted
+    is_shrinking = part.predicted < CONTRACTION * part.last_predicted
     is_trusted = part.length == 1 and (is_shrinking or (is_feasible and not part.feasible))
     return confirmed or (part.open and is_trusted and part.solved)
 
 
 @inlined
-def _is_bent(part: Part) -> bool:
+def _needs_correction(part: Part) -> bool:
     return part.failed and part.solved and not part.final and part.length > _WORTHWHILE
 
 
@@ -164,7 +150,8 @@ def _correct_to_second_order(work: Work) -> None:
     for number in range(work.part_count):
         part = part_at(work.parts, number)
         # Under a loss the cost's rows are scaled anew at each point.
-        count = 0 if not _is_bent(part) else part.hard_count if work.weighted else part.height
+        count = part.hard_count if work.weighted else part.height
+        count *= _needs_correction(part)
         for k in range(part.height):
             row = part.rows[k]
             bend = work.trial_residuals[row] - work.residuals[row] - part.length * work.image[row]
@@ -175,8 +162,7 @@ def _correct_to_second_order(work: Work) -> None:
     respond(work)
     for number in range(work.part_count):
         part = part_at(work.parts, number)
-        for k in range(0 if _is_bent(part) else part.width):
+        for k in range(0 if _needs_correction(part) else part.width):
             work.shift[part.columns[k]] = 0.0
-    for i in range(work.state_words):
-        work.spare_state[i] = work.trial_state[i]
+    copy_state(work, work.trial_state, work.spare_state)
     work.eliminating_ns += nanoseconds() - start

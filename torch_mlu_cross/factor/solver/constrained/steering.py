@@ -7,22 +7,25 @@ one by one. The constraints must be met where it starts, or else where it lands.
 import math
 
 from ...sparse.compiled import helper
-from ...sparse.native import Multiplier
-from ...sparse.products import Rows
-from ...sparse.threads import read
 from ..pivots import PENALTY_RATIO
 from ..unconstrained.resolution import beyond
 from ..unconstrained.step_control import MOST_DAMPING, adapt_damping
-from ..unconstrained.work import BELOW_TOLERANCE, FLAT, RUNNING, SETTLED, STUCK, dot, stop
+from ..unconstrained.stopping import FLAT_SHARE, SCATTER, is_within_step_tolerance
+from ..unconstrained.work import (
+    BELOW_TOLERANCE,
+    FLAT,
+    RUNNING,
+    SETTLED,
+    STUCK,
+    block_rows,
+    dot,
+    stop,
+)
 from .search import price
 from .work import GAUSS_NEWTON, Part, Work, allowance, past_bound, switch_goal, violation
 
 # A price is this much above its multiplier, and keeps this share of itself from step to step.
 _MARKUP, _MEMORY = 1.5, 0.3
-# Factors one by one get this many times the tolerance: their squares scatter far about their mean.
-_SCATTER = 30
-# Where no step helps, one that would gain less than this share counts as none.
-_FLAT = 1e-6
 # A restoration is at a minimum if a step would remove less than this share of the infeasibility.
 _STATIONARY = 1e-9
 # A step is slow if it predicts over this share of the last. After so many, S is worth its price.
@@ -37,7 +40,7 @@ _POOR_LENGTH, _CHANCES = 0.05, 3
 @helper
 def appraise(work: Work, part: Part, tolerance: float) -> None:
     """Set the prices, and find what the step predicts and whether it is negligible."""
-    saved = slack = debt = load = leftover = 0.0
+    saved = slack = violated = load = leftover = 0.0
     for k in range(part.hard_count):
         row = part.rows[k]
         value, force = work.residuals[row], abs(work.multipliers[row])
@@ -47,12 +50,12 @@ def appraise(work: Work, part: Part, tolerance: float) -> None:
         saved += price(work, part, row, violation(work, row, value)) - price(work, part, row, after)
         leftover += 0.5 * work.penalties[row] * after * after
         if force:
-            # A row that is yet to reach its bound has that much of the cost to give.
-            owed = force * beyond(past_bound(work, row), allowance(work, row))
+            # |y| times the distance to its bound is by how much reaching that changes the cost.
+            gap = force * beyond(past_bound(work, row), allowance(work, row))
             if violation(work, row, value):
-                debt += owed
+                violated += gap
             else:
-                slack += owed
+                slack += gap
             load += force * force / work.penalties[row]
     slope = whole = real = noise = 0.0
     for k in range(part.hard_count, 0 if part.is_restoring else part.height):
@@ -61,7 +64,9 @@ def appraise(work: Work, part: Part, tolerance: float) -> None:
         slope += work.residuals[row] * change
         whole, real = whole + change * change, real + excess * excess
         noise += 0.5 * work.residual_rounding[row] * work.residual_rounding[row]
-    bend = max(dot(part, work.change, work.bent), -whole) if part.model != GAUSS_NEWTON else 0.0
+    bend = 0.0
+    if part.model != GAUSS_NEWTON:
+        bend = max(dot(part, work.change, work.second_force), -whole)
     part.predicted, part.leftover = saved - slope - 0.5 * (whole + bend), leftover
     part.decrement = 0.5 * (whole + bend) * (real / whole if whole else 1.0) + slack
     # S goes with the last multipliers. If those were far too large, it has cut this step short.
@@ -74,18 +79,13 @@ def appraise(work: Work, part: Part, tolerance: float) -> None:
         part.negligible = is_steady and saved <= _STATIONARY * part.infeasibility
     elif part.solved and is_steady and part.mendable:
         if part.undamped and part.stride <= tolerance * part.cost:
-            part.may_land = (
-                not work.each_row or _relative_change(work, part) <= _SCATTER * tolerance
-            )
+            part.may_land = not work.each_row or _relative_change(work, part) <= SCATTER * tolerance
     elif part.solved and is_steady:
-        k = 0
-        while k < part.width and abs(work.change[part.columns[k]]) <= work.step_tolerance:
-            k += 1
-        is_small = part.decrement + debt <= tolerance * part.cost
+        is_small = part.decrement + violated <= tolerance * part.cost
         if is_small and work.each_row:
-            is_small = _relative_change(work, part) <= _SCATTER * tolerance
+            is_small = _relative_change(work, part) <= SCATTER * tolerance
         is_small |= part.vanishing >= _MULTIPLE_ROOT and part.cost <= noise
-        part.negligible = is_small or k == part.width
+        part.negligible = is_small or is_within_step_tolerance(work, part)
 
 
 @helper
@@ -102,7 +102,7 @@ def steer(work: Work, part: Part) -> None:
         return conclude(part, BELOW_TOLERANCE)
     if part.may_land and part.length == 1 and part.has_landed:
         return stop(part, BELOW_TOLERANCE)
-    goal = _FLAT * part.infeasibility if part.is_restoring else work.target * part.cost
+    goal = FLAT_SHARE * part.infeasibility if part.is_restoring else work.target * part.cost
     is_hidden = part.unconfirmed and part.length == 0
     is_stalled = not part.gain > goal and (part.is_restoring or part.probing or is_hidden)
     if not part.negligible:
@@ -126,7 +126,7 @@ def steer(work: Work, part: Part) -> None:
             part.damping = min(part.damping, 1.0)
             return switch_goal(work, part)
     elif is_stuck or (part.stalls and is_stalled and part.undamped):
-        if part.solved and part.undamped and _relative_change(work, part) <= _SCATTER * _FLAT:
+        if part.solved and part.undamped and _relative_change(work, part) <= SCATTER * FLAT_SHARE:
             conclude(part, SETTLED if is_hidden else FLAT)
         elif is_stuck:
             conclude(part, STUCK)
@@ -143,7 +143,7 @@ def _relative_change(work: Work, part: Part) -> float:
     Whole factors stand in for rows, which a constraint's price ties together. One that happens to fit
     is held against the geometric mean of all, capped at its own scale `|J| |x|`.
     """
-    row_starts = read(Rows, read(Multiplier, work.multiplier).rows).row_starts
+    row_starts = block_rows(work).row_starts
     first, logs, count, total = part.graph * work.rows, 0.0, 0, 0.0
     for turn in range(2 * part.factor_count):
         own = part.factors[turn % part.factor_count] - part.graph * work.factors

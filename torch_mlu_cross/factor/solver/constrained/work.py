@@ -39,7 +39,13 @@ class Part(unconstrained.Part):
         may_land: the step is negligible but for the violation that it mends. `has_landed`: the
             last trial met the constraints.
 
-    `program.py` has the rest.
+    The rest is the state of `program.py`:
+        takes_whole_steps: so far with no line search. `fewest` is the least count of rows on the
+            wrong side, and `patience` how many more steps may fail to lower it.
+        softness: the share of their penalty that inequalities have now.
+        searches, refinements, closings: how many line searches it has had at that softness, how
+            many repeats for lost digits, and how many rounds of conjugate residuals.
+        goal: the weighted squared gaps at which those end. `last_reach` is the last round's r'Ar.
     """
 
     hard_count: int
@@ -63,7 +69,7 @@ class Part(unconstrained.Part):
     has_landed: bool
 
     phase: int
-    is_bold: bool
+    takes_whole_steps: bool
     fewest: int
     patience: int
     softness: float
@@ -89,7 +95,7 @@ class Work(unconstrained.Work):
         shift, shift_image: the matrix's response to the `forces` on the rows, and J times it.
         is_curved: some residual is not linear.
         second, selection: the second-order term S, as `second_order.Layout` has it, in the rows
-            `second_rows`. They are in use if `has_second`, and `bent` is then S times the step.
+            `second_rows`. They are in use if `has_second`, and `second_force` is S times the step.
         weak: the damping of a scene's weak points, if it `has_points`.
         boxes: the block rows that may bound single scalars, `box_count` of them.
         places: for each column, where the state has that scalar, or -1 if it is no vector's.
@@ -121,7 +127,7 @@ class Work(unconstrained.Work):
 
     shift: Floats
     direction_shift: Floats
-    bent: Floats
+    second_force: Floats
     weak: Floats
     floors: Floats
     ceilings: Floats

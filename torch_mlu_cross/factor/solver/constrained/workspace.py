@@ -23,7 +23,7 @@ _BY_ROW = (
     "multipliers weights prices forces shift_image direction direction_image"
 )
 _BY_COLUMN = (
-    "curvature added gradient change magnitudes spare other_spare shift direction_shift bent weak "
+    "curvature added gradient change magnitudes spare other_spare shift direction_shift second_force weak "
     "floors ceilings"
 )
 
@@ -104,7 +104,7 @@ class Workspace:
             is_single=form.dtype == torch.float32,
             box_count=len(arrays["boxes"]),
         )
-        self.own, self.address = self.work[0], address(self.work)
+        self.own = self.work[0]
         sizes = {"outcome_state": state, "outcome_costs": graphs * factors}
         sizes |= {f"outcome_{x}": graphs * rows for x in ("residuals", "multipliers", "sides")}
         sizes |= {"outcome_jacobian": graphs * entries, "start_costs": graphs, "violations": graphs}

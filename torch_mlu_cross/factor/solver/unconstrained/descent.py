@@ -71,10 +71,8 @@ def descend(problem: Problem, start: State, options: Options) -> Outcome:
     here, solver, rounding = memory.evaluation(side, own["is_linearized"]), None, None
     if proposed_at >= 0:
         there = here if proposed_at == side else memory.evaluation(proposed_at, jacobian=True)
-        solver, rounding = (
-            elimination.solver,
-            Rounding(problem, there, memory.parts["reach"].copy()),
-        )
+        solver = elimination.solver
+        rounding = Rounding(problem, there, memory.parts["reach"].copy())
     worst = [*map(max, memory.parts["verdict"].tolist())]
     reasons, messages = reasons_for(worst, problem, here.state, options)
     return Outcome(here, history, reasons, messages, solver, rounding, None)

@@ -11,7 +11,7 @@ from ...compiler.kernel import address
 from ...problem.problem import Problem
 from ...sparse import native
 from ...sparse.calls import array_at
-from .. import linear, schur
+from .. import linear, selection
 from ..linear import LinearSolver
 from ..options import Options
 from .memory import Memory
@@ -33,7 +33,7 @@ class Elimination:
 
     def __init__(self, problem: Problem, memory: Memory, options: Options) -> None:
         self._problem, self._memory, self._may_switch = problem, memory, not options.elimination
-        self._method, self._is_chosen = schur.method_for(problem, options), options.is_open
+        self._method, self._is_chosen = selection.method_for(problem, options), options.is_open
         self._solver: LinearSolver | None = None
         # The damping of weak points is worked out in Python.
         self._is_compiled = self._method is linear.Cholesky and not problem.has_points
@@ -74,16 +74,14 @@ class Elimination:
 
     def _factorize(self) -> None:
         problem, memory, parts = self._problem, self._memory, self._memory.parts
-        here, damping = (
-            memory.evaluation(self.work["side"][0], jacobian=True),
-            parts["asked"].copy(),
-        )
+        here = memory.evaluation(self.work["side"][0], jacobian=True)
+        damping = parts["asked"].copy()
         solver = self._method(problem, here, damping, spent=self.solver)
 
         def is_unsure(solver: LinearSolver) -> bool:
             return bool((solver.is_unsure & (parts["verdict"] == RUNNING)).any())
 
-        while self._is_chosen and is_unsure(solver) and (surer := schur.successor(solver)):
+        while self._is_chosen and is_unsure(solver) and (surer := selection.successor(solver)):
             solver, self._method = surer(problem, here, damping), surer
         if self._may_switch and self._method is linear.Cholesky and is_unsure(solver):
             # If QR fares no better then J is singular, and Cholesky's damping serves as well.

@@ -47,7 +47,6 @@ class _Layout:
         self.sizes["multiplier"] = self.multiplier.address
 
         self.parts, self._places = new_parts(problem, PART.dtype)
-
         self.parts_as_bytes = self.parts.tobytes()
 
         point = {"state": state, "costs": graphs * factors, "residuals": graphs * rows}
@@ -82,10 +81,8 @@ class Memory:
         # Apart, so that an outcome keeps no more than it needs.
         self._points = np.empty(layout.words[0]), np.empty(layout.words[0])
         shape = form.graphs, layout.sizes["entries"]
-        self._jacobians, self._scratch = (
-            (np.empty(shape), np.empty(shape)),
-            np.empty(layout.words[1]),
-        )
+        self._jacobians = np.empty(shape), np.empty(shape)
+        self._scratch = np.empty(layout.words[1])
 
         first, (here, trial) = address(self._scratch), map(address, self._points)
         self.fields = layout.sizes | {name: first + at for name, at in layout.scratch.items()}

@@ -1,9 +1,9 @@
-"""The point that a descent has reached, with or without constraints."""
+"""The point that a descent has reached, and the trial beside it, with or without constraints."""
 
 from ...problem import native
 from ...sparse.calls import address_of, nanoseconds
-from ...sparse.compiled import helper
-from .work import Work
+from ...sparse.compiled import Integers, helper, inlined
+from .work import Part, Work
 
 
 @helper
@@ -24,6 +24,30 @@ def linearize(work: Work) -> None:
     )
     work.is_linearized = True
     work.evaluating_ns += nanoseconds() - start
+
+
+@inlined
+def scale_step(work: Work, part: Part) -> None:
+    """To its `length`, in `spare`. The step of a part that stays may be NaN."""
+    for k in range(part.width):
+        i = part.columns[k]
+        work.spare[i] = part.length * work.change[i] if part.length > 0 else 0.0
+
+
+@inlined
+def evaluate_trial(work: Work, with_jacobian: bool) -> None:
+    trial, costs, residuals = address_of(work.trial_state), work.trial_costs, work.trial_residuals
+    if with_jacobian:
+        jacobian = work.trial_jacobian
+        native.linearize(work.evaluator, trial, costs, residuals, jacobian, work.listener)
+    else:
+        native.evaluate(work.evaluator, trial, costs, residuals, work.listener)
+
+
+@inlined
+def copy_state(work: Work, source: Integers, target: Integers) -> None:
+    for i in range(work.state_words):
+        target[i] = source[i]
 
 
 @helper

@@ -8,15 +8,14 @@ import math
 
 from ...problem import native
 from ...sparse.calls import address_of
-from ...sparse.compiled import helper, inlined
+from ...sparse.compiled import Integers, helper, inlined
 from ...sparse.native import Multiplier
-from ...sparse.products import Rows
 from ...sparse.threads import read
 from ..row_rounding import bound_rows
-from .work import Part, Work, find_image, part_at
+from .work import Part, Work, block_rows, find_image, part_at
 
 # A sum of independent errors stays within so many times the root of the sum of their squares.
-_SPREAD = 2
+SPREAD = 2
 # Rounding is ignored while it is below this share of what a step predicts.
 _NEGLIGIBLE = 1e-3
 
@@ -60,17 +59,23 @@ def find_bounds(work: Work) -> None:
             part = part_at(work.parts, number)
             for k in range(part.height):
                 work.residual_rounding[part.rows[k]] = part.reach
-        bound_rows(
-            read(Multiplier, work.multiplier).rows,
-            work.graphs,
-            work.epsilon,
-            work.jacobian,
-            work.residuals,
-            work.magnitudes,
-            work.scales,
-            work.residual_rounding,
-        )
+        bound_residuals(work)
         work.has_bounds = True
+
+
+@inlined
+def bound_residuals(work: Work) -> None:
+    """`residual_rounding` comes with each row's reach, and gets its rounding. It sets `scales` too."""
+    bound_rows(
+        read(Multiplier, work.multiplier).rows,
+        work.graphs,
+        work.epsilon,
+        work.jacobian,
+        work.residuals,
+        work.magnitudes,
+        work.scales,
+        work.residual_rounding,
+    )
 
 
 @inlined
@@ -92,14 +97,12 @@ def find_gain(work: Work, part: Part) -> None:
         for k in range(part.factor_count):
             gain += work.costs[part.factors[k]] - work.trial_costs[part.factors[k]]
     else:
-        row_starts = read(Rows, read(Multiplier, work.multiplier).rows).row_starts
+        row_starts = block_rows(work).row_starts
         for k in range(part.factor_count if work.weighted else part.height):
             if work.weighted:
                 factor = part.factors[k]
                 fall = work.costs[factor] - work.trial_costs[factor]
-                error, own = work.epsilon * work.costs[factor], factor - part.graph * work.factors
-                for row in range(row_starts[own], row_starts[own + 1]):
-                    error += _cost_error(work, part.graph * work.rows + row)
+                error = factor_rounding(work, part, row_starts, factor)
             else:
                 row = part.rows[k]
                 before, after = abs(work.residuals[row]), abs(work.trial_residuals[row])
@@ -107,7 +110,16 @@ def find_gain(work: Work, part: Part) -> None:
             if not abs(fall) <= error:
                 gain, variance, is_real = gain + fall, variance + error * error, True
     # With no real change there is no telling.
-    part.gain, part.gain_error = gain, _SPREAD * math.sqrt(variance) if is_real else math.inf
+    part.gain, part.gain_error = gain, SPREAD * math.sqrt(variance) if is_real else math.inf
+
+
+@inlined
+def factor_rounding(work: Work, part: Part, row_starts: Integers, factor: int) -> float:
+    """Of a factor's cost: `epsilon cost + sum of e (|r| + e)`, for the rounding e of each row."""
+    error, own = work.epsilon * work.costs[factor], factor - part.graph * work.factors
+    for row in range(row_starts[own], row_starts[own + 1]):
+        error += _cost_error(work, part.graph * work.rows + row)
+    return error
 
 
 @inlined

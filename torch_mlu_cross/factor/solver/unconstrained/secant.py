@@ -37,13 +37,13 @@ def record(work: Work) -> None:
             for age in range(min(work.secant_count, _MEMORY)):
                 _weight(work, age, number)[0] = 0.0
     if work.is_secant_pending:
-        change, turn = _change(work, -1), _turn(work, -1)
+        change, gradient_change = _change(work, -1), _gradient_change(work, -1)
         for number in range(work.part_count):
             part = part_at(work.parts, number)
             for k in range(part.width):
                 i = part.columns[k]
                 change[i] = part.length * work.change[i] if part.has_secant else 0.0
-                turn[i] = work.gradient[i]
+                gradient_change[i] = work.gradient[i]
 
 
 @helper
@@ -70,13 +70,13 @@ def improve(work: Work) -> None:
         for age in range(pairs):
             weight = _weight(work, age, number)
             weight[1] = weight[0] * dot(part, _change(work, age), right)
-            _add(part, -weight[1], _turn(work, age), right)
+            _add(part, -weight[1], _gradient_change(work, age), right)
     solve(work, right, direction)
     for number in range(work.part_count):
         part = part_at(work.parts, number)
         for age in range(pairs - 1, -1, -1):
             weight = _weight(work, age, number)
-            share = weight[1] - weight[0] * dot(part, _turn(work, age), direction)
+            share = weight[1] - weight[0] * dot(part, _gradient_change(work, age), direction)
             _add(part, share, _change(work, age), direction)
         predicted = -0.5 * dot(part, work.gradient, direction)
         if part.slow_steps >= _CREEPING_STEPS and predicted > 0:
@@ -91,13 +91,13 @@ def improve(work: Work) -> None:
 @helper
 def _complete(work: Work) -> None:
     work.secant_count, work.is_secant_pending = work.secant_count + 1, False
-    turn = _turn(work, 0)
+    gradient_change = _gradient_change(work, 0)
     for i in range(work.graphs * work.columns):
-        difference = work.gradient[i] - turn[i]
-        turn[i] = difference if math.isfinite(difference) else 0.0
+        difference = work.gradient[i] - gradient_change[i]
+        gradient_change[i] = difference if math.isfinite(difference) else 0.0
     for number in range(work.part_count):
         part = part_at(work.parts, number)
-        product = dot(part, _change(work, 0), turn)
+        product = dot(part, _change(work, 0), gradient_change)
         _weight(work, 0, number)[0] = 1 / product if part.has_secant and product > 0 else 0.0
 
 
@@ -115,7 +115,7 @@ def _change(work: Work, age: int) -> Floats:
 
 
 @inlined
-def _turn(work: Work, age: int) -> Floats:
+def _gradient_change(work: Work, age: int) -> Floats:
     return pointer(_change(work, age), work.graphs * work.columns)
 
 

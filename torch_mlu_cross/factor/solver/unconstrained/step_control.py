@@ -16,6 +16,7 @@ from ...sparse.calls import address_of, nanoseconds
 from ...sparse.compiled import Floats, Integers, helper
 from ...sparse.native import times, transposed_times
 from ...sparse.signals import EXCEPTION
+from .points import copy_state, evaluate_trial, scale_step
 from .proposals import solve
 from .resolution import find_gain
 from .work import RUNNING, Part, Work, cost_of, part_at
@@ -33,7 +34,7 @@ FIRST_DAMPING, _LEAST_DAMPING = 1e-4, 1e-12
 # By now a step is a trillionth of a gradient step.
 MOST_DAMPING = 1e12
 # A step too small for the cost to confirm is trusted if it predicts under this share of the last.
-_CONTRACTION = 0.9
+CONTRACTION = 0.9
 # A minimum is far off while a step expects to remove this share of the cost.
 _FAR = 0.5
 # The last step's gain is usually this far below the tolerance.
@@ -52,12 +53,9 @@ def search(work: Work) -> tuple[bool, bool]:
         with_jacobian |= part.length > 0 and not part.final
     while is_moving and not work.listener[EXCEPTION]:
         for number in range(work.part_count):
-            part = part_at(work.parts, number)
-            for k in range(part.width):
-                i = part.columns[k]
-                work.spare[i] = part.length * work.change[i] if part.length > 0 else 0.0
-        has_failed, is_bent = _try(work, work.state, work.spare, with_jacobian)
-        if is_bent and not work.weighted:
+            scale_step(work, part_at(work.parts, number))
+        has_failed, needs_correction = _try(work, work.state, work.spare, with_jacobian)
+        if needs_correction and not work.weighted:
             _correct_to_second_order(work)
             with_jacobian = False
             has_failed, _ = _try(work, work.spare_state, work.other_spare, with_jacobian)
@@ -97,22 +95,18 @@ def _instruct(work: Work, part: Part) -> None:
     part.shortest = 1.0 if is_whole else _SHORTEST if part.undamped else _POOR_LENGTH
     # A negligible step is taken unconfirmed only for a tolerance that reaches down to rounding.
     is_wanted = not part.negligible or _OVERSHOOT * work.target * part.cost < part.cost_rounding
-    part.trusted = is_wanted and part.predicted < _CONTRACTION * part.last_predicted
+    part.trusted = is_wanted and part.predicted < CONTRACTION * part.last_predicted
 
 
 @helper
 def _try(work: Work, origin: Integers, change: Floats, with_jacobian: bool) -> tuple[bool, bool]:
     """Returns whether any part fails, and whether one does that a correction could help."""
-    start, trial, listener = nanoseconds(), address_of(work.trial_state), work.listener
-    costs, residuals = work.trial_costs, work.trial_residuals
-    native.move(work.evaluator, address_of(origin), change, trial, listener)
-    if with_jacobian:
-        native.linearize(work.evaluator, trial, costs, residuals, work.trial_jacobian, listener)
-    else:
-        native.evaluate(work.evaluator, trial, costs, residuals, listener)
+    start, trial = nanoseconds(), address_of(work.trial_state)
+    native.move(work.evaluator, address_of(origin), change, trial, work.listener)
+    evaluate_trial(work, with_jacobian)
     work.evaluating_ns += nanoseconds() - start
 
-    has_failed = is_bent = False
+    has_failed = needs_correction = False
     for number in range(work.part_count):
         part = part_at(work.parts, number)
         find_gain(work, part)
@@ -120,17 +114,17 @@ def _try(work: Work, origin: Integers, change: Floats, with_jacobian: bool) -> t
         due = (_GOOD if part.demanding else _SUFFICIENT) * part.length * predicted
         confirmed = part.gain >= due and part.gain >= part.gain_error
         part.open = part.length > 0 and not confirmed and part.gain + part.gain_error >= due
-        reached = cost_of(part, costs)
+        reached = cost_of(part, work.trial_costs)
         passes = reached <= part.cost if part.final else confirmed
         passes |= part.open and part.trusted and reached <= part.ceiling
         part.failed = part.length > 0 and not passes
         has_failed |= part.failed
-        is_bent |= _is_bent(part)
-    return has_failed, is_bent
+        needs_correction |= _needs_correction(part)
+    return has_failed, needs_correction
 
 
 @helper
-def _is_bent(part: Part) -> bool:
+def _needs_correction(part: Part) -> bool:
     return part.failed and not part.final and not part.demanding
 
 
@@ -151,8 +145,7 @@ def _correct_to_second_order(work: Work) -> None:
     solve(work, work.spare, back)
     for number in range(work.part_count):
         part = part_at(work.parts, number)
-        for k in range(0 if _is_bent(part) else part.width):
+        for k in range(0 if _needs_correction(part) else part.width):
             back[part.columns[k]] = 0.0
-    for i in range(work.state_words):
-        work.spare_state[i] = work.trial_state[i]
+    copy_state(work, work.trial_state, work.spare_state)
     work.eliminating_ns += nanoseconds() - start

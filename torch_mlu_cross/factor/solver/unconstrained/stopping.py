@@ -8,7 +8,7 @@ its own residual.
 import math
 
 from ...sparse import dense, native
-from ...sparse.compiled import Floats, helper, pointer
+from ...sparse.compiled import Floats, helper, inlined, pointer
 from .resolution import beyond, find_bounds
 from .step_control import MOST_DAMPING
 from .work import (
@@ -25,10 +25,10 @@ from .work import (
     stop,
 )
 
-# Rows one by one get this many times the tolerance: their squares scatter far about their mean.
-_SCATTER = 30
+# Rows or factors one by one get this many times the tolerance: their squares scatter far about their mean.
+SCATTER = 30
 # Where no step helps, a gradient step that would gain less than this share counts as none.
-_FLAT = 1e-6
+FLAT_SHARE = 1e-6
 
 
 @helper
@@ -38,8 +38,13 @@ def is_negligible(work: Work, part: Part, tolerance: float) -> bool:
         if not work.each_row:
             return True
         find_image(work)
-        if _relative_change(work, part, work.image) <= _SCATTER * tolerance:
+        if _relative_change(work, part, work.image) <= SCATTER * tolerance:
             return True
+    return is_within_step_tolerance(work, part)
+
+
+@inlined
+def is_within_step_tolerance(work: Work, part: Part) -> bool:
     k = 0
     while k < part.width and abs(work.change[part.columns[k]]) <= work.step_tolerance:
         k += 1
@@ -63,7 +68,9 @@ def stop_where_over(work: Work) -> None:
             if not has_gradient_step:
                 has_gradient_step = True
                 _image_of_gradient_step(work)
-            if _relative_change(work, part, work.spare_rows) <= _SCATTER * max(work.target, _FLAT):
+            if _relative_change(work, part, work.spare_rows) <= SCATTER * max(
+                work.target, FLAT_SHARE
+            ):
                 stop(part, FLAT)
             elif is_stuck:
                 stop(part, STUCK)

@@ -2,7 +2,10 @@
 
 from ...sparse import native
 from ...sparse.compiled import Flags, Floats, Integers, helper, inlined
+from ...sparse.native import Multiplier
+from ...sparse.products import Rows
 from ...sparse.structs import Struct
+from ...sparse.threads import read
 
 # Why a part has stopped, in rising order of how badly it went.
 RUNNING, BELOW_TOLERANCE, SETTLED, FLAT, OUT_OF_STEPS, OUT_OF_TIME, STUCK, NOT_FINITE = range(8)
@@ -183,6 +186,12 @@ def cost_of(part: Part, costs: Floats) -> float:
     for k in range(part.factor_count):
         total += costs[part.factors[k]]
     return total
+
+
+@inlined
+def block_rows(work: Work) -> Rows:
+    """The pattern of one graph's J."""
+    return read(Rows, read(Multiplier, work.multiplier).rows)
 
 
 @helper
