@@ -195,6 +195,16 @@ def test_a_solve_that_is_cut_short_keeps_the_bounds_on_variables(budget):
     assert result.cost == pytest.approx(float(graph.cost(result)))
 
 
+def test_a_solve_that_is_cut_short_keeps_hard_joint_limits():
+    """A lower limit's row falls as its position rises."""
+    graph, guess = factor.Graph(), torch.tensor([[-3, 3, 0, 0], [0.7, -1.5, 0, 0]], dtype=F64)
+    x, (lower, upper) = graph.add_vectors(guess), torch.tensor([[0.5, -2], [1, -1]], dtype=F64)
+    graph.add(factor.prior(x, guess))
+    graph.constrain(factor.joint_limits(x, lower, upper))
+    result = graph.optimize(time_limit=0)
+    assert torch.equal(result[x][:, :2], guess[:, :2].clamp(lower, upper))
+
+
 def test_a_time_limit_ends_a_solve_midway():
     graph, _, u, _ = swing()
     whole = graph.optimize(time_limit=1e3)
@@ -338,6 +348,16 @@ def test_what_only_an_idle_bound_touches_is_undetermined():
     graph.constrain(v, lower=-1, upper=1)
     with pytest.raises(factor.UnderconstrainedError, match="vector 1"):
         graph.optimize()
+
+
+def test_bounds_that_carry_no_force_can_still_determine_a_solution():
+    graph = factor.Graph()
+    v = graph.add_vectors([[0.0], [1.0], [-2.0]])
+    graph.add(factor.prior(v[0], [5.0]))
+    graph.constrain(v[1:], lower=0)
+    graph.constrain(factor.custom(lambda a, b: a + b, v[1], v[2]), upper=0)
+    result = graph.optimize()
+    assert result.converged and result[v].flatten().tolist() == pytest.approx([5, 0, 0], abs=1e-9)
 
 
 def test_bounds_in_float32():

@@ -56,6 +56,14 @@ def test_float64_data_of_a_custom_factor_keeps_its_digits_though_the_state_is_sm
     assert "float32 has rounded some of the data" in graph.optimize().notes[0]
 
 
+@pytest.mark.parametrize("east", [1e2, 1e4, 1e5, 3e5])
+def test_a_result_is_rounded_to_float32_only_within_a_twentieth_of_a_sigma(east):
+    graph, x = two_poses()
+    fixes = np.array([[0.123, 0.456], [1.123, 0.756]]) + east
+    graph.add(factor.gps(x, fixes), sigmas=0.02)
+    np.testing.assert_allclose(graph.optimize()[x].t, fixes, atol=0.02 / 20, rtol=0)
+
+
 def test_a_guess_keeps_map_coordinates_too():
     graph, _ = two_poses()
     v = graph.add_vectors(FIXES)
@@ -137,6 +145,15 @@ def test_the_covariances_along_a_chain_are_the_closed_form(steps, prior_sigma, d
     assert result.joint_covariance(x[0], x[-1])[4, 4].item() == pytest.approx(across[-1], rel=2e-4)
 
 
+@pytest.mark.parametrize("prior_sigma", [1, 30, 100, 300])
+def test_a_covariance_has_four_digits_where_cholesky_has_sound_pivots_and_fewer(prior_sigma):
+    """A heading is the sum of the turns before it, wherever the chain goes."""
+    odometry = random_poses(2, 100, turn=0.05, reach=0.05) + Pose(0.0, [1, 0])
+    graph, x, _ = chain(odometry, prior_sigma)
+    found = graph.optimize().covariance(x)[:, 2, 2]
+    np.testing.assert_allclose(found, prior_sigma**2 + 1e-4 * np.arange(101), rtol=1e-4)
+
+
 def test_a_small_variance_beside_huge_ones_is_not_cancelled_away():
     graph, x, anchor = chain(random_poses(2, 30, turn=0.3), 1.0)
     graph.remove(anchor)
@@ -189,6 +206,16 @@ def test_the_gradient_by_a_very_tight_measurement():
     graph.add(factor.prior(v, [[0.3], [1.0], [3.5]]))
     graph.optimize()[v[2]].backward()
     assert z.grad.flatten().tolist() == pytest.approx([1 / 3, 2 / 3], rel=1e-5)
+
+
+def test_a_forced_cholesky_that_has_lost_its_digits_does_not_claim_to_converge():
+    graph = factor.Graph()
+    v = graph.add_vectors(3, dim=1)
+    graph.add(factor.between(v[:-1], v[1:], [[1.0], [2.0]]), sigmas=1e-11)
+    graph.add(factor.prior(v, [[0.3], [1.0], [3.5]]))
+    forced, chosen = graph.optimize(elimination="cholesky"), graph.optimize()
+    assert forced.reason == "failed" and "too badly conditioned for Cholesky" in forced.message
+    assert chosen.converged and chosen[v[0]].item() == pytest.approx((0.3 + 0 + 0.5) / 3, rel=1e-4)
 
 
 def locate(points, pixels, information=None, custom=False):

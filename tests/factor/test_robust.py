@@ -106,6 +106,12 @@ def test_nine_loops_in_ten_are_false(dim):
     assert positions(loops.solve(scale=10)) == loops.false
 
 
+def test_a_false_loop_that_fits_by_chance_among_a_thousand_is_rejected():
+    torch.manual_seed(2)
+    loops = Loops(loops=120, false=1000, sigma=0.05)
+    assert positions(loops.solve()) == loops.false
+
+
 def test_parking_garage_whose_sigmas_are_a_hundred_times_too_large():
     file = factor.read(shared_file("parking-garage.g2o"))
     clean, x = file.optimize(), file.poses
@@ -198,8 +204,9 @@ def test_other_manifolds(manifold, draw, scale):
     assert positions(graph.optimize(robust=True)) == loops.false
 
 
-@pytest.mark.parametrize("scale", [0.05, 1, 30])
-def test_sightings_of_the_wrong_landmark(scale):
+def wrong_sightings(false, scale=1, drift=SIGMA):
+    """Three rounds of a ring of landmarks. Returns the result, and the places in the slice `false`."""
+
     def ring(radius, angle):
         return radius * torch.stack([angle.cos(), angle.sin()], 1)
 
@@ -210,15 +217,26 @@ def test_sightings_of_the_wrong_landmark(scale):
     )
     seer, seen = (torch.cdist(truth.t, points) < 8).nonzero().T
     local = truth[seer].inverse().transform(points[seen]) + SIGMA * normal(len(seer), 2)
-    false = list(range(5, len(seer), 10))
+    false = list(range(len(seer)))[false]
     seen[false] = (seen[false] + torch.randint(1, 12, (len(false),))) % 12
-    steps = (truth[1:] - truth[:-1]) + random_poses(2, 89, turn=SIGMA, reach=SIGMA)
+    steps = (truth[1:] - truth[:-1]) + random_poses(2, 89, turn=drift, reach=drift)
     graph = factor.Graph()
     x, landmarks = graph.add_poses(90, dim=2), graph.add_vectors(12, dim=2)
-    graph.add(factor.between(x[:-1], x[1:], steps), sigmas=scale * SIGMA, trusted=True)
+    graph.add(factor.between(x[:-1], x[1:], steps), sigmas=scale * drift, trusted=True)
     graph.add(factor.landmark_position(x[seer], landmarks[seen], local), sigmas=scale * SIGMA)
-    result = graph.optimize(robust=True)
+    return graph.optimize(robust=True), false
+
+
+@pytest.mark.parametrize("scale", [0.05, 1, 30])
+def test_sightings_of_the_wrong_landmark(scale):
+    result, false = wrong_sightings(slice(5, None, 10), scale)
     assert positions(result) == false and not doubts(result)
+
+
+def test_a_search_that_began_with_far_too_high_a_threshold_is_repeated():
+    torch.manual_seed(1)
+    result, false = wrong_sightings(slice(1, None, 5), drift=0.05)
+    assert positions(result) == false
 
 
 @pytest.mark.parametrize("wild", [0, 60, 140])
