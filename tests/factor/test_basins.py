@@ -46,9 +46,7 @@ def test_the_start_finds_any_heading_at_map_coordinates(dim, known_by):
     assert_same_poses(graph.optimize(max_iterations=0)[x], truth, 1e-5)
 
 
-@both_dims
-@pytest.mark.parametrize(("sides", "felt"), [(12, 0.45), (40, 1.56), (25, 0.2)])
-def test_a_ring_whose_headings_add_up_to_the_wrong_number_of_turns(dim, sides, felt):
+def add_ring(graph, dim, sides, felt):
     """It is a figure of eight, which turns by nothing in all, if `felt` is over one."""
     turns = torch.full((sides,), 2 * math.pi / sides, dtype=F64)
     if felt > 1:
@@ -56,13 +54,31 @@ def test_a_ring_whose_headings_add_up_to_the_wrong_number_of_turns(dim, sides, f
     axis, ahead = torch.eye(2 * dim - 3, dtype=F64)[-1], torch.eye(dim)[0]
     truth = compose(Pose.identity(dim), Pose(turns[:-1, None] * axis, ahead.double()))
     measured = Pose((turns + (felt - 1) * 2 * math.pi / sides)[:, None] * axis, ahead.double())
-    graph = factor.Graph()
     x = graph.add_poses(sides, dim=dim)
     # In space a ring could tilt its way out, so there it is kept level.
     sigmas = [0.05] * dim + [0.02] * (2 * dim - 4) + [0.5]
     graph.add(factor.between(x, x[[*range(1, sides), 0]], measured), sigmas=sigmas)
-    from_truth = graph.optimize(graph.guess().replace(x, truth))
+    return x, truth
+
+
+@both_dims
+@pytest.mark.parametrize(("sides", "felt"), [(12, 0.45), (40, 1.56), (25, 0.2)])
+@pytest.mark.parametrize("beside_an_easy_one", [False, True])
+def test_a_ring_whose_headings_add_up_to_the_wrong_number_of_turns(
+    dim, sides, felt, beside_an_easy_one
+):
+    graph = factor.Graph()
+    x, truth = add_ring(graph, dim, sides, felt)
+    easy = add_ring(graph, dim, 8, 0.99) if beside_an_easy_one else (x, truth)
+    from_truth = graph.optimize(graph.guess().replace(x, truth).replace(*easy))
     assert graph.optimize().cost <= (1 + 1e-6) * from_truth.cost
+
+
+def test_no_second_start_is_made_once_time_is_up(monkeypatch):
+    graph = factor.Graph()
+    add_ring(graph, 2, 12, 0.45)
+    monkeypatch.setattr(restarts, "Linkage", None)
+    assert graph.optimize(time_limit=0).reason == "time_limit"
 
 
 @pytest.mark.parametrize(("loss", "off"), [(factor.Tukey(4), 500), (factor.GemanMcClure(3), 5e6)])

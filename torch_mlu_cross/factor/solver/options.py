@@ -94,6 +94,10 @@ class Options:
         polishing = self.differentiable and self.tolerance is None
         return _GRADIENT_TOLERANCE if polishing else self.required
 
+    @property
+    def is_overdue(self) -> bool:
+        return time.perf_counter_ns() > self.deadline
+
     def report(self, text: str) -> None:
         if self.progress:
             self.progress(text)

@@ -7,7 +7,6 @@ recorded in torch with d held constant, and the step's own factorisation serves 
 How much damping a step gets is a choice among powers of ten, so it has no derivative.
 """
 
-import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,7 +53,7 @@ def take_steps(problem: Problem, start: State, options: Options) -> tuple[Outcom
     first = FIRST_DAMPING * (options.method == "levenberg-marquardt")
     damping, history = np.full(problem.cost_by_part(here).shape, first), [here.cost]
     for number in range(1, options.unroll + 1):
-        if time.perf_counter_ns() > options.deadline:
+        if options.is_overdue:
             break
         step, here, damping = _step(problem, here, damping, options)
         steps += [step] * options.differentiable

@@ -5,7 +5,6 @@ left out. It is smooth and keeps every other factor, so the descent from it does
 falling back into the first plan. The batch has penalties for constraints, and is solved roughly.
 """
 
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -54,7 +53,7 @@ def past_collisions(
     if not failed.any():
         return outcome, safety
     failed &= ~_is_hopeless(problem, outcome.state, notes)
-    if not (failed.any() and options.retries) or time.perf_counter_ns() > options.deadline:
+    if not (failed.any() and options.retries) or options.is_overdue:
         return outcome, safety
 
     graphs, entries = np.flatnonzero(failed.any(1)), problem.structure.batch_starts[-1][2]

@@ -38,6 +38,8 @@ def past_doubt(
     """
     kept = last = outcome
     for _ in range(_MOST_STARTS):
+        if options.is_overdue:
+            break
         with problem.stopwatch("initialisation"):
             again = _another_start(problem, given, start, last)
         if again is None:
