@@ -1,6 +1,7 @@
 """The laws of every manifold, and solves on the ones that are not poses or vectors."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -131,6 +132,26 @@ def test_rotations_and_similarities_are_their_matrices():
         torch.testing.assert_close(torch.vmap(lambda x, y: x - y)(p, q).phi, (p - q).phi)
     with pytest.raises(TypeError, match="a Rotation combines with a Rotation, not a Pose"):
         p + Pose.identity(3)
+
+
+def test_each_manifold_moves_with_the_world_as_its_matrices_do():
+    motion, scale = random_poses(3), 1.7
+    turn, world = motion.rotation_matrix(), Similarity(motion.phi, motion.t, scale).matrix()
+
+    def before_and_after(space):
+        x = random_points(space, 5)
+        return space.unpack(x), space.unpack(space.moved(x, motion.vector()[:, None], scale))
+
+    x, y = before_and_after(Sim3)
+    torch.testing.assert_close(y.matrix(), world @ x.matrix())
+    x, y = before_and_after(POSES[3])
+    torch.testing.assert_close(y.t, (world @ x.matrix())[:, :3, 3])
+    for x, y in map(before_and_after, (POSES[3], SO3)):
+        torch.testing.assert_close(y.rotation_matrix(), turn @ x.rotation_matrix())
+    x, y = before_and_after(S2)
+    torch.testing.assert_close(y, x @ turn.T)
+    x, y = before_and_after(Vectors(3))
+    torch.testing.assert_close(y, scale * x @ turn.T + motion.t)
 
 
 def small_problem(manifold, guess, values, measured):
@@ -277,6 +298,27 @@ def test_a_users_manifold_keeps_its_variables_on_it():
     np.testing.assert_allclose(result[on_circle][0], [[-1.2, 1.6]], atol=1e-4)
     with pytest.raises(GraphError, match="mixes points of Circle with points of Circle"):
         result[[on_circle, graph.add_variables(Circle(3.0), 1)]]
+
+
+@dataclass(slots=True)
+class SlottedCircle(Circle):
+    radius: float
+
+
+class CircleOfTensors(Circle):
+    def __init__(self, radius):
+        self.points = {"start": [torch.tensor([radius, 0.0])]}
+
+    def identity(self):
+        return self.points["start"][0]
+
+
+@pytest.mark.parametrize("make", [SlottedCircle, CircleOfTensors])
+def test_a_users_manifolds_are_one_type_if_their_attributes_are_equal(make):
+    graph = factor.Graph()
+    small, same, large = (graph.add_variables(make(radius), 1) for radius in (1.0, 1.0, 2.0))
+    assert graph.guess()[[small, same]].tolist() == [[1, 0], [1, 0]]
+    assert graph.guess()[large].tolist() == [[2, 0]]
 
 
 @pytest.mark.parametrize(

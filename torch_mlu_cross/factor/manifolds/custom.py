@@ -1,7 +1,7 @@
 """A user's manifold, written for one point, as a `Space`."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
+from types import MemberDescriptorType
 from typing import Any
 
 import torch
@@ -74,7 +74,9 @@ class CustomSpace(Space):
         return (jacobian * x).abs().sum(1)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, CustomSpace) and self._key() == other._key()
+        if not isinstance(other, CustomSpace):
+            return False
+        return self.manifold is other.manifold or self._key() == other._key()
 
     def __hash__(self) -> int:
         return hash(type(self.manifold).__name__)
@@ -82,12 +84,16 @@ class CustomSpace(Space):
     def __str__(self) -> str:
         return f"points of {type(self.manifold).__name__}"
 
-    def _key(self) -> Hashable:
-        def comparable(value: Any) -> Any:
-            return (value.shape, value.tolist()) if hasattr(value, "tolist") else value
-
-        attributes = vars(self.manifold).items()
-        return type(self.manifold), tuple((name, comparable(value)) for name, value in attributes)
+    def _key(self) -> tuple[type, Any]:
+        manifold = self.manifold
+        slots = {
+            name: getattr(manifold, name, None)
+            for base in type(manifold).__mro__
+            if "__slots__" in vars(base)
+            for name, member in vars(base).items()
+            if isinstance(member, MemberDescriptorType)
+        }
+        return type(manifold), _comparable(vars(manifold) | slots)
 
     def _mapped(self, name: str, size: int, a: Tensor, b: Tensor) -> Tensor:
         method = getattr(self.manifold, name)
@@ -104,3 +110,12 @@ class CustomSpace(Space):
             name = type(self.manifold).__name__
             raise GraphError(f"{name}.{method} must return a tensor of shape {(size,)}, not {got}")
         return value
+
+
+def _comparable(value: Any) -> Any:
+    """With lists in place of tensors and arrays, whose `==` gives no single answer."""
+    if isinstance(value, dict):
+        return {key: _comparable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_comparable(item) for item in value]
+    return (value.shape, value.tolist()) if hasattr(value, "tolist") else value
