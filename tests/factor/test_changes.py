@@ -184,6 +184,31 @@ def test_rejected_factors_are_removed_by_their_positions(tmp_path):
             use(handle)
 
 
+def test_an_earlier_result_keeps_the_multipliers_of_a_removed_constraint():
+    graph = factor.Graph()
+    v = graph.add_vectors([0.0])
+    graph.add(factor.prior(v, [3.0]))
+    limit = graph.constrain(v, upper=1)
+    result = graph.optimize()
+    graph.remove(limit)
+    assert result.multipliers(limit).item() == pytest.approx(3 - 1) and result.active(limit)
+    with pytest.raises(GraphError, match="not constraints of this solve"):
+        graph.optimize().multipliers(limit)
+
+
+def test_a_rejected_factor_never_goes_into_a_marginal_prior():
+    graph = factor.Graph()
+    x = graph.add_vectors(2, dim=1)
+    graph.add(factor.prior(x[0], [1.0]), trusted=True)
+    graph.add(factor.between(x[[0] * 4], x[1], [[2.0], [2.0], [50.0], [2.0]]))
+    robust = graph.optimize(robust=True)
+    assert [one.position for one in robust.rejected] == [2]
+    with pytest.raises(GraphError, match="or of a copy of this one"):
+        graph.marginalize(x[0], at=pickle.loads(pickle.dumps(robust)))
+    graph.marginalize(x[0], at=robust)
+    assert graph.optimize()[x[1]].item() == pytest.approx(1 + 2)
+
+
 @pytest.mark.parametrize("text", [BAL, BUNDLER], ids=["BAL", "Bundler"])
 def test_a_camera_file_closes_the_gap_that_a_point_leaves(tmp_path, text):
     (tmp_path / "in").write_text(text)
@@ -218,6 +243,8 @@ def test_fixing_more_entries_leaves_those_that_are_fixed_already():
     result = graph.optimize()
     np.testing.assert_allclose(result[v], [[1, 2, 5], [5, 2, 5]])
     assert result.covariance(v[:0]).shape == (0, 3, 3)
+    graph.fix(v, [3, 3, 3], entries=1)
+    np.testing.assert_allclose(graph.optimize()[v], [[1, 3, 5], [5, 3, 5]])
 
 
 def test_the_start_keeps_fixed_entries_and_they_have_a_gradient():

@@ -211,10 +211,15 @@ class Graph:
         from .marginalization import marginalize
 
         selections = [self._own(some, "what is marginalised") for some in variables]
-        snapshot, store = snapshot_of(at), self._contents.store
-        numbers: dict[Factors, int] = {handle: number for number, handle in store.handles.items()}
-        rejected = at.rejected if isinstance(at, Result) else []
-        dropped = {(numbers.get(one.factors, -1), one.position, one.graph) for one in rejected}
+        snapshot, dropped = snapshot_of(at), set()
+        for one in at.rejected if isinstance(at, Result) else ():
+            number = self._contents.store.number_given(one.factors)
+            if number is None:
+                raise GraphError(
+                    "this result rejects the factors of another graph, or of a copy of this one; "
+                    "solve this graph from it, with optimize(result, robust=True), and pass that"
+                )
+            dropped.add((number, one.position, one.graph))
         with torch.inference_mode(False), torch.no_grad():
             marginalize(self._contents, selections, snapshot, dropped)
 
@@ -354,7 +359,7 @@ class Graph:
             retries=retries,
         )
         contents = self._contents
-        return Result(solve(contents, _snapshot(start), options), contents.store.handles)
+        return Result(solve(contents, _snapshot(start), options), contents.store)
 
     def step(self, start: Values | None = None, **options: Any) -> Result:
         """Take one step from `start`, or else from the guess. Options are those of `optimize`."""

@@ -1,7 +1,6 @@
 """What a solve returns."""
 
 import functools
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 from .model.factors import Factors, measurement_of
 from .model.values import Snapshot, Values, locate
 from .model.variables import VariablesLike
+from .problem.store import FactorStore
 
 if TYPE_CHECKING:
     from .solve import Solution
@@ -61,11 +61,11 @@ class Result(Values):
             excess is zero.
     """
 
-    def __init__(self, solution: "Solution", added: Mapping[int, Factors]) -> None:
-        problem = solution.problem
+    def __init__(self, solution: "Solution", store: FactorStore) -> None:
+        problem, added = solution.problem, store.handles
         rosters = problem.structure.columns.rosters
         super().__init__(Snapshot(rosters, solution.state, problem.form.batched))
-        self._solution, self._outcome, self._added = solution, solution.outcome, added
+        self._solution, self._outcome, self._store = solution, solution.outcome, store
         self.iterations = len(solution.outcome.history) - 1
         self.seconds = dict(problem.stopwatch.seconds)
         self.rejected = [
@@ -187,9 +187,10 @@ class Result(Values):
     def _by_constraint(self, constraints: Factors, rows: np.ndarray | None) -> np.ndarray:
         from .solver.constrained.rows import of_entry
 
-        number = next((n for n, handle in self._added.items() if handle is constraints), -1)
+        number = self._store.number_given(constraints)
         own, rows = measurement_of(constraints), np.zeros((1, 0)) if rows is None else rows
-        found = of_entry(self._solution.problem, number, (own.count, own.size or 0), rows)
+        shape = own.count, own.size or 0
+        found = of_entry(self._solution.problem, -1 if number is None else number, shape, rows)
         return found.reshape(len(found), *own.shape, -1)
 
     def _scalars(self, variables: VariablesLike) -> np.ndarray:

@@ -230,9 +230,8 @@ class Contents:
         held = np.zeros((graphs, structure.columns.starts[-1]), bool)
         for space, mask in masks.items():
             if mask is not None:
-                held[:, structure.columns.scalars(space)] = mask[: space.tangent_size] & ~mask.all(
-                    0
-                )
+                in_part = mask & ~mask.all(0)
+                held[:, structure.columns.scalars(space)] = in_part[: space.tangent_size]
         return structure, held
 
     def _accepts(self, form: Format) -> bool:

@@ -60,6 +60,7 @@ class Evaluator:
             else:
                 batches = [launches.of_batch(*x, form, structure) for x in enumerate(self._batches)]
                 own = [launches.of_space(*x, form, structure) for x in enumerate(spaces)]
+            # The words point into what these keep alive.
             self._of_batches, self._of_spaces = batches, own
             operations = {
                 COSTS: [x.first for x in batches],

@@ -75,12 +75,20 @@ class FactorStore:
         self.entries[number] = entry
         self.journals.factors(number)
 
+    def number_given(self, factors: Factors) -> int | None:
+        """That of a handle, even one that has been removed since. None unless it is this store's."""
+        if isinstance(factors, AddedFactors) and factors._store is self:
+            return factors._number
+        return None
+
     def number_of(self, factors: Factors) -> int:
-        if not isinstance(factors, AddedFactors) or factors._store is not self:
+        """That of a handle which is still here."""
+        number = self.number_given(factors)
+        if number is None:
             raise GraphError("these are not factors that this graph's add or constrain returned")
-        if factors._number not in self.entries:
+        if number not in self.entries:
             raise GraphError("these factors have been removed from the graph")
-        return factors._number
+        return number
 
     def remove(self, number: int, positions: np.ndarray | list[int]) -> None:
         """Remove some of an entry's factors, and the entry with its last."""
