@@ -1,5 +1,6 @@
 """The op in a real program: import, threads, workers, memory and the disk cache."""
 
+import importlib.util
 import os
 import shutil
 import sys
@@ -12,6 +13,7 @@ import torch
 
 from torch_mlu_cross import cross
 from torch_mlu_cross.backends.cpu import system
+from torch_mlu_cross.integrations import imports
 
 from ..support import ROOT, run_code
 from .samples import FLOATS, assert_same_bits
@@ -37,6 +39,15 @@ def test_import_is_silent_and_light():
         assert not [name for name in set(sys.modules) - loaded if name.startswith(heavy)]
     """)
     assert done.stdout + done.stderr == ""
+
+
+@pytest.mark.filterwarnings("ignore::ImportWarning")
+def test_an_awaited_module_can_be_absent_beside_an_old_finder(monkeypatch):
+    old_finder = SimpleNamespace(find_module=lambda name, path: None)
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, old_finder])
+    monkeypatch.setattr(imports, "_waiting", {})
+    imports.after_import("not_installed", pytest.fail)
+    assert importlib.util.find_spec("not_installed") is None
 
 
 def test_many_python_threads_at_once():

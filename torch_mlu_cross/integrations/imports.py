@@ -25,7 +25,8 @@ class _Finder:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name in _waiting:
             for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-                if spec := finder.find_spec(name, path, target):
+                # An old finder, such as that of six before 1.16, has only `find_module`.
+                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                     spec.loader = spec.loader and _Loader(spec.loader)  # type: ignore[assignment]
                     return spec
         return None
