@@ -37,7 +37,8 @@ def everything(cross, a, b, c):
     first = torch.autograd.grad(cross(x, y, 1), (x, y), c, create_graph=True)
     second = torch.autograd.grad(first[0].abs().sum(), y)
     with forward_ad.dual_level():
-        duals = cross(forward_ad.make_dual(a, -a), b, 1), cross(x, forward_ad.make_dual(b, c), 1)
+        dual_a, dual_b = forward_ad.make_dual(a, -a), forward_ad.make_dual(b, c)
+        duals = cross(dual_a, b, 1), cross(a, dual_b, 1), cross(x, dual_b, 1)
         tangents = [forward_ad.unpack_dual(dual).tangent for dual in duals]
     return cross(a, b, 1), *inferred, *first, *second, *tangents
 

@@ -134,6 +134,7 @@ def test_conjugate_and_negative_views(rows):
     negated = a.conj().imag
     assert negated.is_neg()
     assert_same_bits(cross(negated, b.real, 1), torch.cross(-a.imag, b.real, 1))
+    assert_same_bits(cross(b.real, negated, 1), torch.cross(b.real, -a.imag, 1))
 
 
 def test_integers_wrap():
