@@ -239,7 +239,8 @@ def test_ids_may_be_large_and_in_any_order(tmp_path):
     (tmp_path / "images.txt").write_text(
         "".join(f"{one} 1 0 0 0 {x} 0 0 4000000000 a.jpg\n{keypoints}\n" for one, x in ids.items())
     )
-    points = {2**63 + 1: ("0 0 5", 0), 3: ("1 0 5", 2), 2: ("0 1 5", 3)}
+    # The permutation that sorts these is not its own inverse.
+    points = {2**63 + 1: ("0 0 5", 0), 2: ("0 1 5", 3), 3: ("1 0 5", 2)}
     (tmp_path / "points3D.txt").write_text(
         "".join(f"{one} {at} 0 0 0 0 5 {k} 4000000001 {k}\n" for one, (at, k) in points.items())
     )

@@ -5,6 +5,7 @@ import functools
 import gc
 import os
 import pickle
+import sys
 import types
 import weakref
 
@@ -245,6 +246,11 @@ CHANGES = {
     ),
     "slot": ("class S: __slots__ = 'k',\nc = S()\nc.k = 1\nf = lambda x: x - c.k", "c.k = 2", True),
     "module": ("m = types.ModuleType('m')\nm.k = 1\nf = lambda x: x - m.k", "m.k = 2", True),
+    "import": (
+        "import own as m\nm.k = 1\ndef f(x):\n from own import k\n return x - k",
+        "m.k = 2",
+        True,
+    ),
     "partial": ("f = functools.partial(lambda x, k: x - k, k=1)", "f.keywords['k'] = 2", True),
     "array": ("k = np.ones(1)\nf = lambda x: x - torch.from_numpy(k)", "k[0] = 2", True),
     "tensor": ("f = lambda x: x - t", "t += 1", False),
@@ -252,6 +258,8 @@ CHANGES = {
     "tensor's storage": ("f = lambda x: x - t", "t.data = 2 * t", False),
     "other tensor": ("f = lambda x: x - t", "t = t + 1", False),
     "tensor's shape": ("f = lambda x: x - t.sum()", "t = t.repeat(2)", True),
+    "tensor's dtype": ("f = lambda x: x - t", "t = 2 * t.float()", True),
+    "count under a mask": ("t = torch.eye(2)\nf = lambda x: x - len(t[t < 1]) / 2", "t *= 0", True),
     "tensors that part": ("u = t\nf = lambda x: x - t * u", "u = 2 * t", True),
     "computed from a tensor": ("f = lambda x: x - t.lgamma().exp()", "t += 2", False),
     "table": ("t = t.repeat(9000)\nf = lambda x: x - t[x.long().clamp(7, 7)]", "t[7] = 2", False),
@@ -301,6 +309,7 @@ HIDDEN = {
 @pytest.mark.parametrize("name", [*CHANGES, *HIDDEN])
 def test_a_change_between_two_solves_gives_the_new_answer(name, traces, tmp_path, monkeypatch):
     monkeypatch.setenv("K", "")
+    monkeypatch.setitem(sys.modules, "own", types.ModuleType("own"))
     definition, change, *retraced = {**CHANGES, **HIDDEN}[name]
     names = {m.__name__: m for m in (torch, os, types, functools)} | {"np": np, "Pose": Pose}
     names |= {"__name__": "user", "t": torch.ones(1, dtype=F64), "path": tmp_path / "k"}
@@ -404,6 +413,13 @@ def test_a_captured_tensor_may_be_overwritten_before_the_backward_pass():
     gain.data += 5
     solved.backward()
     assert gain.grad.item() == pytest.approx(-1 / 4)
+
+
+def test_a_table_that_is_looked_up_gets_its_gradient():
+    table = torch.tensor([0.7, 0.2, 0.4], dtype=F64, requires_grad=True)
+    graph, v, _ = graph_of(lambda x: 2 * x - table[x.long() + 1])
+    graph.optimize()[v].backward()
+    assert table.grad.tolist() == pytest.approx([0, 0.5, 0]) and not graph.uncompiled()
 
 
 def test_a_result_pickles_without_its_code_and_still_has_covariances():

@@ -9,7 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torch_mlu_cross.factor.compiler import arrays, elementwise, indexing, machine, tracing
+from torch_mlu_cross.factor.compiler import (
+    arrays,
+    elementwise,
+    indexing,
+    machine,
+    programs,
+    tracing,
+)
 from torch_mlu_cross.factor.compiler.derivatives import jacobian
 from torch_mlu_cross.factor.compiler.emit import Array
 from torch_mlu_cross.factor.compiler.expressions import NotCompilable
@@ -234,13 +241,40 @@ def random_program(seed):
 
 @pytest.mark.parametrize("first", range(0, 30, 5))
 def test_random_programs(first):
-    programs = map(random_program, range(first, first + 5))
-    assert sum(compared(program, matrices(2), 1e-8) for program in programs) > 200
+    functions = map(random_program, range(first, first + 5))
+    assert sum(compared(function, matrices(2), 1e-8) for function in functions) > 200
 
 
 def test_a_float32_comparison_is_with_the_rounded_number():
     rows = torch.tensor([[0.1], [0.7], [0.2]])
     compared(lambda x: torch.where((x <= 0.1) | (x >= 0.7), x, 3 * x), rows, 1e-6)
+
+
+def test_a_constant_that_is_written_later_counts_as_it_was():
+    def function(x):
+        weights = torch.ones(5, dtype=F64)
+        first = TABLE[0] * weights
+        weights += 1
+        return x * first + TABLE[1] * weights
+
+    assert compared(function, torch.randn(2, 5, dtype=F64))
+
+
+def test_a_constant_has_the_default_dtype_of_the_moment():
+    function, before = (lambda x: x * torch.tensor([0.1])), torch.get_default_dtype()
+    try:
+        for dtype in (torch.float32, F64):
+            torch.set_default_dtype(dtype)
+            assert compared(function, torch.ones(1, 1, dtype=F64))
+    finally:
+        torch.set_default_dtype(before)
+
+
+def test_traces_that_differ_in_a_requirement_alone_are_two_programs():
+    traced = tracing.trace(lambda x: [x > 0], [torch.ones(1, dtype=F64)])
+    unchecked = programs._outline(traced)
+    traced.table.require(traced.outputs[0].item())
+    assert programs._outline(traced) != unchecked
 
 
 def test_the_unused_side_of_a_where_has_no_part_in_the_derivative():
@@ -283,6 +317,13 @@ def detached_and_written(x):
     return constant
 
 
+def read_and_written(x):
+    gains = 2 * TABLE[0, :2]
+    first = x * gains
+    gains += 1
+    return first * gains
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -298,6 +339,8 @@ def detached_and_written(x):
         (lambda x: x[x > 0], "mask"),
         (lambda x: TABLE.add_(1)[0, :2] * x, "writes to a tensor from outside"),
         (detached_and_written, "detached"),
+        (read_and_written, "as a table"),
+        (lambda x: x.index_put((torch.tensor([0, 0]),), x, accumulate=True), "accumulate"),
         (lambda x: x.half(), "float16"),
         (torch.lgamma, "aten.lgamma"),
         (lambda x: x @ torch.ones(2, 5000, dtype=F64), "over 6,000"),

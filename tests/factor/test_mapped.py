@@ -6,7 +6,7 @@ import scipy.sparse.csgraph
 import torch
 
 from torch_mlu_cross import factor
-from torch_mlu_cross.factor.compiler import kernel
+from torch_mlu_cross.factor.compiler import direct, kernel
 from torch_mlu_cross.factor.compiler.mapping import mapped, mapped_to_several
 from torch_mlu_cross.factor.model import noise
 from torch_mlu_cross.factor.sparse import components
@@ -38,6 +38,24 @@ def test_a_captured_tensor_keeps_its_gradient():
     scale = torch.ones((), dtype=F64, requires_grad=True)
     mapped(lambda x: scale * x, torch.ones(1, 2, 3, dtype=F64)).sum().backward()
     assert scale.grad == 6
+
+
+def test_an_index_out_of_range_is_left_to_torch_to_raise(launches):
+    table, places = torch.arange(3.0), torch.tensor([[[0.0, 3.0]]])
+    with pytest.raises(IndexError):
+        mapped(lambda at: table[at.long()], places)
+    assert launches
+
+
+def test_a_fold_takes_each_item_s_own_rows_in_order(launches):
+    counts, rows = [3, 1, 0, 2, 5], torch.randn(11, 2, dtype=F64)
+    states, decay = torch.randn(5, 2, dtype=F64), torch.tensor([[0.5]], dtype=F64)
+    found = direct.fold(lambda x, row, k: x + row * (1 + k * x), states, rows, counts, decay)
+    for x, own, last in zip(states, rows.split(counts), found, strict=True):
+        for row in own:
+            x = x + row * (1 + 0.5 * x)
+        torch.testing.assert_close(last, x)
+    assert launches
 
 
 def test_many_noise_matrices_are_factorised_and_judged_as_few_are(launches):
