@@ -77,10 +77,10 @@ def _factorize(
     data: tuple[np.ndarray, ...],
     panels: np.ndarray,
     projected: np.ndarray,
-    ear: np.ndarray,
+    listener_array: np.ndarray,
 ) -> None:
     layout, pattern = read(Layout, layout_address), read(Rows, rows_address)
-    column_starts, rows, listener = layout.column_starts, layout.rows, pointer(ear, 0)
+    column_starts, rows, listener = layout.column_starts, layout.rows, pointer(listener_array, 0)
     place, tallest_row = np.empty(column_starts[layout.nodes], np.int64), 0
     for row in range(pattern.size):
         tallest_row = max(tallest_row, pattern.heights[row])

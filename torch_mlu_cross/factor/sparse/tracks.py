@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from . import dense
 from .block_rows import Pattern, spans, starts_of
-from .compiled import Indices, Integers, kernel, pointer
-from .emitter import LANES
+from .compiled import Floats, Indices, Integers, inlined, kernel, pointer
+from .emitter import LANES, Code, Value
 from .products import Rows, rows_of
 from .threads import Table, read
 
@@ -21,6 +22,8 @@ BASE, ROW, SECOND, FIRST_PIECE, PAIR = range(5)
 # A piece's entries: where it is from the pair's base, and its second row from there; its first
 # reduced column; its width; and its place among the distinct reduced columns of the track.
 OFFSET, PITCH, POSITION, WIDTH, SLOT, PIECE = range(6)
+# The pairs may lie anywhere in the values, so each is fetched this many turns early.
+_AHEAD = 8
 
 
 class Layout(NamedTuple):
@@ -85,6 +88,19 @@ class Tracks:
         """The bounds of `count` ranges of tracks, which share each track's `work` evenly."""
         total = np.append(0, np.cumsum(work))
         return np.append(np.searchsorted(total, np.arange(count) * total[-1] / count), len(self))
+
+
+@inlined
+def prefetch_ahead(values: Floats, pairs: Integers, pair: int, last: int) -> None:
+    """The values of a later pair. A pose's block comes before the point's, and a lens's after it."""
+    base = pairs[PAIR * min(pair + _AHEAD, last) + BASE]
+    dense.prefetch((pointer(values, base - 12), 32))
+
+
+def load_piece(code: Code, base: Value, piece: Value) -> tuple[Value, Value, object]:
+    """Write code that loads a piece's two rows as vectors. With them, the mask of its width."""
+    mask, first = code.mask(piece[WIDTH]), base + piece[OFFSET]
+    return code.load(first, mask), code.load(first + piece[PITCH], mask), mask
 
 
 @kernel
