@@ -250,6 +250,20 @@ def test_a_float32_comparison_is_with_the_rounded_number():
     compared(lambda x: torch.where((x <= 0.1) | (x >= 0.7), x, 3 * x), rows, 1e-6)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: 2 ** x.long(),
+        lambda x: x.long().masked_fill(x > 0, 2.7),
+        lambda x: x.long().select_scatter(x[0], 0, 1),
+        lambda x: x.sum(dtype=torch.bool),
+    ],
+)
+def test_integers_and_truths_keep_no_fraction(function):
+    rows = torch.tensor([[1.5, -1.5], [-2.5, 3.0]], dtype=F64)
+    assert compared(lambda x: x * function(x.detach()), rows)
+
+
 def test_a_constant_that_is_written_later_counts_as_it_was():
     def function(x):
         weights = torch.ones(5, dtype=F64)
@@ -333,6 +347,7 @@ def read_and_written(x):
         (lambda x: torch.tensor([x[0], x[1]]), "uses tensor"),
         (lambda x: torch.from_numpy(np.asarray(x)), "__array__"),
         (lambda x: x * x.data, "uses data"),
+        (lambda x: x * (x + 1).detach_(), "uses detach_"),
         (lambda x: x + torch.rand(2), "random"),
         (Reversed.apply, "autograd.Function"),
         (torch.no_grad()(torch.sin), "gradients off"),

@@ -25,20 +25,20 @@ class _Call(NamedTuple):
     seen: str
 
 
-def mapped(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
     """An operator's arguments or results, with `function` of each that is of this `kind`."""
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, list | tuple):
-        return [mapped(function, item, kind) for item in value]
+        return [map_leaves(function, item, kind) for item in value]
     if isinstance(value, dict):
-        return {name: mapped(function, item, kind) for name, item in value.items()}
+        return {name: map_leaves(function, item, kind) for name, item in value.items()}
     return value
 
 
 def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    mapped(found.append, value)
+    map_leaves(found.append, value)
     return found
 
 
@@ -65,7 +65,7 @@ class Prologue:
         """The tables, or None if the function would see another shape or number than it did."""
         values = dict(zip(self.captured, captured, strict=True))
         for op, args, kwargs, places, seen in self._calls:
-            args, kwargs = mapped(lambda place: values[place.number], (args, kwargs), Place)
+            args, kwargs = map_leaves(lambda place: values[place.number], (args, kwargs), Place)
             result = op(*args, **kwargs)
             if _visible(result) != seen:
                 return None
@@ -80,4 +80,4 @@ def copy_of(constant: Tensor) -> Tensor:
 
 def _visible(result: Any) -> str:
     """What Python could have read of a result. As text, so that NaN equals NaN."""
-    return repr(mapped(lambda tensor: tensor.shape, result))
+    return repr(map_leaves(lambda tensor: tensor.shape, result))

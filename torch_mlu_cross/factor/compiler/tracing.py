@@ -17,7 +17,7 @@ from ..._torch_internals import storage_identity, writes_to_an_argument
 from . import arrays, elementwise, indexing
 from .arrays import each
 from .expressions import Expressions, NotCompilable, Scalar
-from .outside import Place, Prologue, copy_of, mapped, tensors_in
+from .outside import Place, Prologue, copy_of, map_leaves, tensors_in
 
 # Beyond this many operations LLVM takes seconds over the derivatives, and torch does as well.
 _MOST_OPERATIONS = 6000
@@ -31,6 +31,8 @@ _MOVES = {
     **dict.fromkeys(("index_put", "constant_pad_nd"), (0, 2)),
     **dict.fromkeys(("scatter", "index_copy", "index_fill"), (0, 3)),
 }
+# These can put a fraction into a tensor of integers, which cuts it off.
+_TRUNCATING = {"pow", "masked_fill", "slice_scatter", "select_scatter", "diagonal_scatter"}
 # These read the shape of their first argument, and none of its values.
 _MAKERS = {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")} | {
     f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")
@@ -42,6 +44,7 @@ _ESCAPES = {
     *(getattr(Tensor, f"__{name}__") for name in ("array", "dlpack", "deepcopy", "reduce_ex")),
     *(getattr(Tensor, f"__{name}__") for name in ("float", "int", "index", "repr", "format")),
     *(getattr(Tensor, name).__get__ for name in ("data", "grad")),
+    *(owner.detach_ for owner in (Tensor, torch)),
     Tensor.data.__set__,  # type: ignore[attr-defined]
 }
 # These do so to the tensors in a list.
@@ -177,7 +180,7 @@ class _Tracer(internals.dispatch_mode()):  # type: ignore[misc]
             is_constant = storage_identity(tensor) in self._constant
             return tensor.detach().clone() if is_constant else Place(self._place(tensor))
 
-        recorded_args, recorded_kwargs = mapped(recorded, (args, kwargs))
+        recorded_args, recorded_kwargs = map_leaves(recorded, (args, kwargs))
         before = {storage_identity(tensor) for tensor in tensors_in((args, kwargs))}
         result = op(*args, **kwargs)
         tensors = tensors_in(result)
@@ -209,6 +212,8 @@ class _Tracer(internals.dispatch_mode()):  # type: ignore[misc]
             self._make_traced(args[0])
         result = op(*args, **kwargs)
         results = tensors_in(result)
+        if name.removesuffix("_") in _TRUNCATING and not result.is_floating_point():
+            found = _cast(found, result.dtype)
         for tensor, scalars in zip(results, found if len(results) > 1 else [found], strict=True):
             self._write(tensor, self._in_dtype(scalars, tensor, exact=name in _MOVES))
         return result
@@ -223,7 +228,7 @@ class _Tracer(internals.dispatch_mode()):  # type: ignore[misc]
             return np.broadcast_to(self._converted(source, dtype), args[0].shape)
         if name in arrays.RULES:
             first = self._converted(args[0], kwargs.get("dtype") or args[0].dtype)
-            return arrays.RULES[name](first, *mapped(self.read, args[1:]), **kwargs)
+            return arrays.RULES[name](first, *map_leaves(self.read, args[1:]), **kwargs)
         tensors = tensors_in(args)
         if all(tensor.dtype == torch.bool for tensor in tensors):
             name = name.replace("bitwise", "logical")
@@ -267,7 +272,7 @@ class _Tracer(internals.dispatch_mode()):  # type: ignore[misc]
         has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
         if name not in indexing.RULES or has_mask:
             raise NotCompilable(f"it calls {name} with a mask or an index that is computed")
-        at = indexing.RULES[name](shape, *mapped(self.read, args[1:]), **kwargs)
+        at = indexing.RULES[name](shape, *map_leaves(self.read, args[1:]), **kwargs)
         if storage_identity(source) in self._traced:
             return indexing.selected(self.read(source), at)
         array, table = self._as_table(source), self.table
@@ -278,9 +283,7 @@ class _Tracer(internals.dispatch_mode()):  # type: ignore[misc]
         """A tensor or a number, with the values that it has in a dtype."""
         is_tensor = isinstance(value, Tensor)
         scalars = self.read(value) if is_tensor else np.asarray(self.table.of(value))
-        if dtype == torch.bool or (is_tensor and value.dtype == dtype) or dtype == torch.float64:
-            return scalars
-        return each(lambda x: x.call("to_float32" if dtype.is_floating_point else "trunc"), scalars)
+        return scalars if is_tensor and value.dtype == dtype else _cast(scalars, dtype)
 
     def _in_dtype(self, scalars: Any, tensor: Tensor, exact: bool = False) -> np.ndarray:
         """Integers are computed as floats, so they must stay where both are exact."""
@@ -377,6 +380,14 @@ def _escaping(function: Any, args: list[Any]) -> Any:
     elif function not in _FROM_LISTS:
         return None
     return [x for x in args if isinstance(x, list | tuple)]
+
+
+def _cast(scalars: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    if dtype == torch.float64:
+        return scalars
+    if dtype == torch.bool:
+        return each(Scalar.truth, scalars)
+    return each(lambda x: x.call("to_float32" if dtype.is_floating_point else "trunc"), scalars)
 
 
 def _require_gradients() -> None:
