@@ -1,5 +1,6 @@
 """The compiler alone, against torch's values and Jacobians."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -56,6 +57,21 @@ def gradient(y, x):
     return torch.autograd.grad(y, x, retain_graph=True, materialize_grads=True)[0]
 
 
+class SlopedAtBounds(torch.overrides.TorchFunctionMode):
+    """`clamp` with the slope of 1 at a bound, which it has in compiled code and in torch 2.13."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def clamp(x, min=-math.inf, max=math.inf):
+            return torch.where((min <= x) & (x <= max), x, function(*args, **kwargs or {}))
+
+        forms = {"clamp": clamp, "clamp_min": clamp, "clamp_max": lambda x, max: clamp(x, max=max)}
+        return forms.get(function.__name__, function)(*args, **kwargs or {})
+
+
+_bound = torch.zeros((), requires_grad=True)
+reference = contextlib.nullcontext if gradient(_bound.clamp(min=0), _bound) else SlopedAtBounds
+
+
 def compared(function, rows, tolerance=1e-11):
     """Asserts that values agree, and derivatives where torch's are finite. Returns how many were."""
     values, slopes, met = compiled(function, rows)
@@ -63,7 +79,8 @@ def compared(function, rows, tolerance=1e-11):
     checked = 0
     for row, value, slope in zip(rows, values, slopes, strict=True):
         row = row.clone().requires_grad_()
-        expected = function(row).double().flatten()
+        with reference():
+            expected = function(row).double().flatten()
         close = {"rtol": tolerance, "atol": tolerance, "msg": lambda text, x=row: f"{text} at {x}"}
         torch.testing.assert_close(value, expected.detach(), equal_nan=True, **close)
         for entry, own in zip(expected, slope, strict=True):

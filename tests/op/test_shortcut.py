@@ -131,8 +131,9 @@ WATCHERS = {
     "make_fx": lambda call, a: make_fx(call)(a, a).code,
     "before dispatch": lambda call, a: make_fx(call, pre_dispatch=True)(a, a).code,
     "symbolic_trace": lambda call, a: torch.fx.symbolic_trace(call).code,
-    "jit.trace": lambda call, a: torch.jit.trace(call, (a, a)).graph,
 }
+if hasattr(torch.jit, "trace"):
+    WATCHERS["jit.trace"] = lambda call, a: torch.jit.trace(call, (a, a)).graph
 
 
 @every_spelling

@@ -330,8 +330,9 @@ class Graph:
             robust: find the factors that disagree with the rest, among those not `trusted`, and
                 solve without them.
             progress: is called with a line of text after each step.
-            time_limit: in seconds. Once they have passed, the solve begins no further elimination,
-                and returns its best point with the reason "time_limit".
+            time_limit: in seconds. Once they have passed, the solve takes no further step, and
+                returns its best point with the reason "time_limit". Finding the first start and
+                the search of `robust` are not cut short.
             unroll: take exactly this many steps, in place of `max_iterations`. The gradient is then
                 the derivative of those very steps, converged or not, and reaches the guess too.
             retries: a plan among obstacles that is not feasible is solved again from so many other
