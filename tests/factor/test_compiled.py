@@ -429,6 +429,7 @@ def test_a_result_pickles_without_its_code_and_still_has_covariances():
     torch.testing.assert_close(same.covariance(again.poses), result.covariance(graph.poses))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its own vmap loads dynamo")
 def test_a_custom_solve_loads_no_dynamo():
     run_code("""
         import sys
