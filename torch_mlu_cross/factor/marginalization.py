@@ -14,7 +14,8 @@ from .model.model import ABSOLUTE, Symmetry
 from .model.table import Selection
 from .model.values import Snapshot
 from .problem.contents import Contents
-from .problem.prepared import Entry, describe
+from .problem.entry import Entry
+from .problem.prepared import describe
 from .solver import gauge
 from .sparse.marginals import Term, eliminated
 

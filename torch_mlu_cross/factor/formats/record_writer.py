@@ -18,7 +18,7 @@ from ..model.table import Selection
 from ..model.values import Values
 from ..model.variables import Variables, space_of
 from ..pose import unpack
-from ..problem.prepared import Entry
+from ..problem.entry import Entry
 from . import readings, record_noise
 from .files import join
 from .record_factors import LEVEL_POSITION, SENSOR_PRIOR

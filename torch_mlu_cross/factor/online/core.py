@@ -15,7 +15,7 @@ from ..errors import GraphError
 from ..graph import Graph, contents_of
 from ..model.table import Selection
 from ..model.values import snapshot_of
-from ..problem.prepared import Entry
+from ..problem.entry import Entry
 from ..sparse.signals import raise_heard
 from . import covariances, window
 from .engine import Engine, factor_at

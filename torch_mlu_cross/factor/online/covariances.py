@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 
 from ..errors import GraphError, UnderconstrainedError, listed
-from ..problem.prepared import Entry
+from ..problem.entry import Entry
 from ..sparse.compiled import one_blas_thread
 from . import edits, state, substitution
 from .engine import Engine, clique_at, factor_at, variable_at

@@ -20,7 +20,7 @@ from ..model.factors import Measurement
 from ..model.model import ABSOLUTE, Model, Symmetry
 from ..problem.batch import FactorBatch
 from ..problem.contents import Contents
-from ..problem.prepared import Entry
+from ..problem.entry import Entry
 from ..solver import symmetry
 from . import routines, state
 from .records import new

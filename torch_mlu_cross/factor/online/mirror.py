@@ -15,7 +15,7 @@ from ..model.factors import Measurement
 from ..model.feed import Datum
 from ..model.table import Selection, Table
 from ..problem.contents import Contents
-from ..problem.prepared import Entry
+from ..problem.entry import Entry
 from . import edits, kinds, starts, state
 from .engine import Engine, variable_at
 from .kinds import FactorKind, VariableType

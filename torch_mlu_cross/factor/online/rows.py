@@ -20,7 +20,7 @@ from ..model.model import Model
 from ..model.table import Selection
 from ..pose import Pose
 from ..problem.contents import Contents
-from ..problem.prepared import Entry
+from ..problem.entry import Entry
 from ..problem.store import AddedFactors
 
 

@@ -23,8 +23,8 @@ from ..model.values import Snapshot
 from ..model.variables import Ids
 from ..tensors import needs_float64
 from .batch import FactorBatch
+from .entry import Entry, inputs_of
 from .precision import Precision
-from .prepared import Entry, inputs_of
 from .store import AddedFactors, FactorStore
 
 if TYPE_CHECKING:

@@ -17,8 +17,9 @@ from ..model.feed import Datum, Format, Layout
 from ..model.journal import Journals
 from ..model.table import Roster, Selection
 from .batch import FactorBatch
+from .entry import Entry, fits_any_shape, inputs_of, likeness, require_valid_noise
 from .precision import Precision
-from .prepared import Entry, PreparedBatch, fits_any_shape, inputs_of, likeness, require_valid_noise
+from .prepared import PreparedBatch
 
 
 class AddedFactors(Factors):
