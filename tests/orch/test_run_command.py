@@ -55,6 +55,9 @@ def any_keyword(**settings):
 def halves():
     return [fit()["loss"].where("lr == 1"), fit()["loss"].where("lr == 2")]
 
+def other_nets():
+    return [fit(net=orch.Dim("net", [Net(n), Net(n + 1)]))["loss"] for n in (2, 6)]
+
 def undecorated(lr=1):
     return 2 * lr
 
@@ -180,6 +183,12 @@ def test_fields_that_never_vary_are_saved_and_not_printed(capsys):
 def test_nodes_with_other_cells_do_not_share_a_table():
     assert main(["run", "trial:halves", "lr=1,2", "-o", "out.csv"]) == 0
     assert [saved(f"out.{at}.csv")[0]["value"] for at in (0, 1)] == [6, 12]
+
+
+def test_nodes_with_the_same_labels_for_other_settings_do_not_share_a_table():
+    assert main(["run", "trial:other_nets", "lr=1", "-o", "out.csv"]) == 0
+    rows = [row for path in sorted(Path().glob("out*.csv")) for row in saved(path)]
+    assert [(row["net.width"], row.get("value")) for row in rows] == [(n, n) for n in (2, 3, 6, 7)]
 
 
 def test_several_nodes_share_a_table_or_each_have_a_file():

@@ -78,9 +78,7 @@ def side_by_side(results: dict[str, Any]) -> dict[str, Any]:
     """Results that have the same cells, as one with a field for each. Others stay apart."""
     first, *others = results.values()
     if not others or any(
-        x.coords != first.coords
-        or axes.names_of(x._axes) != axes.names_of(first._axes)
-        or not np.array_equal(x._positions(), first._positions())
+        _labels(x) != _labels(first) or not np.array_equal(x._positions(), first._positions())
         for x in others
     ):
         return results
@@ -96,6 +94,12 @@ def write_csv(columns: dict[str, list[Any]], file: TextIO) -> None:
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     for row in (columns, *zip(*columns.values(), strict=True)):
         writer.writerow(map(_saved, row))
+
+
+def _labels(grid: Any) -> list[tuple[str, list[Any]]]:
+    """Those of each dimension, and of the paired dimensions and fields along it."""
+    columns = (x for axis in grid._axes.values() for x in (axis, *axis.columns.values()))
+    return [(column.name, list(column.values)) for column in columns]
 
 
 def _settings(axis: Labels, brief: bool) -> dict[str, Labels]:
