@@ -230,6 +230,7 @@ def distinct_values():
             (2 * torch.eye(2)).to_sparse(),
         ),
         *(np.ones(2), np.ones(2, "f4"), np.float64(1), np.array(["a"]), np.array([None])),
+        *(np.ones((1, 2)), np.ones((2, 1))),
         *(
             torch.nn.Linear(2, 2),
             torch.nn.Linear(2, 2),
@@ -328,6 +329,7 @@ def tables():
         *(base, noted, dated, base[["b", "a", "c"]], base.iloc[::-1], base["a"], base["b"]),
         *(base.astype({"a": kind}) for kind in ("f4", "Float64", "category", object)),
         *(base.set_index(names) for names in ("a", ["a", "b"], ["b", "a"])),
+        base.assign(a=[5.0, 6]).astype({"a": "category"}),
         base.rename_axis("row"),
         base.assign(c=["x", "y"]),
         dated.assign(c=dated["c"].dt.tz_convert("+01:00")),
@@ -370,6 +372,17 @@ def test_unpickled_state_that_cannot_be_read_has_no_key_unless_it_is_ignored():
     Reader.rows = reader.rows
     exec("def f(x: Reader): pass", names := {"Reader": Reader})
     assert Node(names["f"]).key
+
+
+def test_an_attribute_that_one_function_ignores_still_counts_for_another():
+    class Reader:
+        def __getstate__(self):
+            return {}
+
+    reader = Reader()
+    nodes = [orch.define(ignore="rows")(callable)(reader), orch.define(lambda x: x.rows)(reader)]
+    for reader.rows in (1, 2):
+        assert orch.Runtime().run(nodes)[1].sel() == reader.rows
 
 
 @pytest.mark.parametrize("record", ["RECORD", "INSTALLER"])
