@@ -16,6 +16,7 @@ import torch
 
 from torch_mlu_cross import tensor_orch as orch
 from torch_mlu_cross.tensor_orch import Dim
+from torch_mlu_cross.tensor_orch.physical import files
 
 pytestmark = pytest.mark.filterwarnings("error:.*not cached")
 
@@ -298,6 +299,15 @@ def test_a_file_that_changes_during_a_run(restored):
     assert node.run().tensor.tolist() == [1, 1, 1]
 
 
+def test_an_edit_that_a_coarse_clock_does_not_stamp(monkeypatch):
+    Path("data").write_text("1")
+    stamps = files._stamps(Path("data"))
+    monkeypatch.setattr(files, "_stamps", lambda path: stamps)
+    monkeypatch.setattr(files, "_STAMP_SECONDS", 1e6)
+    with pytest.warns(UserWarning, match="data changed during the run"):
+        orch.define(lambda path: Path(path).write_text("2"))(orch.File("data")).run()
+
+
 def test_workers_that_outlive_an_edit(monkeypatch):
     def imports():
         import own_b
@@ -324,3 +334,55 @@ def test_workers_that_outlive_an_edit(monkeypatch):
         sys.modules["own_b"].value = lambda: 3
         node.run()
     assert orch.Runtime("cache").run(node).sel() == 3
+
+
+def test_an_import_does_not_excuse_a_change_to_a_value_that_the_module_cannot_reach():
+    write(own_a="", own_b="")
+
+    def sweep():
+        scale = [1]
+
+        def cell(name):
+            importlib.import_module(f"own_{name}")
+            scale[0] *= 2
+            return scale[0]
+
+        return orch.define(cell)(Dim("name", ["a", "b"]))
+
+    with pytest.warns(UserWarning, match="the value scale changed while its cells ran"):
+        sweep().run()
+    assert sweep().dry_run().hits == 0
+
+
+def test_an_import_may_add_a_submodule_to_a_package_that_the_function_reaches():
+    write(own_p__net="VALUE = 2")
+    package = importlib.import_module("own_p")
+
+    @orch.define
+    def cell():
+        importlib.import_module("own_p.net")
+        return package.net.VALUE
+
+    assert cell().run().sel() == 2
+
+
+@pytest.mark.parametrize(
+    "plugin",
+    [
+        "from own_registry import ALL as MODELS\nMODELS['a'] = lambda: N",
+        "from own_registry import register\nregister('a', lambda: N)",
+        "from own_registry import Base\nclass A(Base):\n def __new__(cls): return N",
+    ],
+    ids=["another name", "a method", "a subclass"],
+)
+def test_an_import_may_fill_any_registry_that_the_module_reaches(plugin):
+    write(
+        own_registry="import importlib\nALL = {}\nregister = ALL.__setitem__\n"
+        "class Base:\n known = {}\n def __init_subclass__(cls): cls.known['a'] = cls\n"
+        "def get():\n importlib.import_module('own_plugin')\n return (ALL | Base.known)['a']()"
+    )
+    for value, computed in [(2, 1), (2, 0), (30, 1)]:
+        forget()
+        write(own_plugin=plugin.replace("N", str(value)))
+        result = orch.define(importlib.import_module("own_registry").get)().run()
+        assert (result.sel(), result.computed) == (value, computed)

@@ -9,7 +9,8 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -190,9 +191,10 @@ class Loans:
             self._code[watch] = None
             self.seconds += watch.seconds
 
-    def renew(self) -> bool:
-        """Accept what has changed in all that the code reaches. Whether anything has."""
-        return any([watch.renew() for watch in self._code])  # noqa: C419
+    def accept_imports(self, modules: Iterable[ModuleType]) -> bool:
+        """Accept the changes that importing these may have made. Whether there are any."""
+        writer = Watch(tuple(modules), self._call.task._ignore, with_code=True)
+        return any([watch.accept_changes(writer) for watch in self._code])  # noqa: C419
 
     def is_due(self, now: float) -> bool:
         return now - self._checked_at > _PATIENCE * self.seconds

@@ -64,7 +64,7 @@ class Recorder:
             spec, known = _brought.get(name, (False, _NONE))
             _brought[name] = module.__spec__, found | known if spec is module.__spec__ else found
         # An import may fill a registry, which the later cells then find filled.
-        if tracer.imported and self._loans.renew():
+        if tracer.imported and self._loans.accept_imports(tracer.imported.values()):
             memory[self._call] = found
         return found
 

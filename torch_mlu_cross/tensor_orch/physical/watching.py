@@ -61,13 +61,30 @@ class Watch:
         then, now = self._state, self._look()[1]
         if then is None or then == now:
             return ""
-        changed = [part for part in then if now and now.get(part, then[part]) != then[part]]
-        return next((part for part in changed if part.startswith("the ")), "an outside value")
+        named = (part for part in _changed(then, now or {}) if part.startswith("the "))
+        return next(named, "an outside value")
 
-    def renew(self) -> bool:
-        """Compare with how it is now from here on. Whether that differs."""
-        then, self._state = self._state, self._look()[1]
-        return then != self._state
+    def accept_changes(self, writer: "Watch") -> bool:
+        """Compare with how it is now from here on, if the `writer` reaches all that has changed.
+
+        Whether there was a change, and it was accepted.
+        """
+        then, (look, now) = self._state, self._look()
+        if then is None or now is None or then == now:
+            return False
+        if id(self.value) not in writer.objects:
+            # By name, or else by identity, as the writer may have a value under another name.
+            reached = {part for part in writer._state or () if part.startswith("the ")}
+            # A package gains an attribute for each submodule. Its other values are parts of their own.
+            reached |= {
+                f"the value {name}"
+                for name, value in look.named
+                if id(value) in writer.objects or isinstance(value, types.ModuleType)
+            }
+            if not reached.issuperset(filter(None, _changed(then, now))):
+                return False
+        self._state = now
+        return True
 
     def _look(self) -> tuple["_Look", dict[str, str] | None]:
         start, look, state = time.thread_time(), _Look(self._ignore), None
@@ -92,6 +109,7 @@ class _Look(ItemisedWalk):
         self.taken: set[tuple[str, str]] = set()
         self.opaque: list[Any] = []
         self.met: list[Any] = []
+        self.named: list[tuple[str, Any]] = []
         self.names_ops = False
 
     def _function(self, function: types.FunctionType) -> None:
@@ -127,7 +145,7 @@ class _Look(ItemisedWalk):
         # A worker imports it for itself, and may not get what the key describes. So it is not taken
         # as covered, and its use is recorded.
         codes, taken, self.codes, self.taken = self.codes, self.taken, set(), set()
-        super()._imported(name, module, reach)
+        self._outside({name: module}, reach)
         self.codes, self.taken = codes, taken
 
     def _member(self, name: str, member: Any, reach: Reach | None) -> None:
@@ -136,6 +154,7 @@ class _Look(ItemisedWalk):
             self.codes.update(map(id, _ignored_code(member)))
         # An `enum.Flag` notes there each combination that it has made.
         elif name != "_value2member_map_":
+            self.named.append((name, member))
             super()._member(name, member, reach)
 
     def _code(self, code: types.CodeType) -> None:
@@ -240,6 +259,11 @@ def stamp(tensor: Tensor | None) -> Any:
     small = type(tensor) is torch.nn.Parameter and tensor.numel() <= _WATCHED_ELEMENTS
     readable = small and tensor.is_cpu and codec.is_plain_tensor(tensor.data)
     return version, stamp(tensor.grad), readable and bytes(codec.tensor_bytes(tensor))
+
+
+def _changed(then: dict[str, str], now: dict[str, str]) -> list[str]:
+    """The parts that both states have, with different digests."""
+    return [part for part, digest in then.items() if now.get(part, digest) != digest]
 
 
 def _pieces(array: np.ndarray, rows: int) -> Iterator[np.ndarray]:
