@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import SweepError
 from ..physical.calls import Recipe, Stack, Task, Vertex
+from ..physical.pickling import recipe_of
 from .axes import Swept
 
 _MOST_DEPTH = 100
@@ -110,10 +111,7 @@ def _step(value: Any) -> tuple[str, Any]:
     if dataclasses.is_dataclass(kind) and hasattr(kind, "__post_init__"):
         return "call", (kind, _constructor_arguments(value))
     try:
-        reducer: Any = copyreg.dispatch_table.get(kind)
-        parts: Any = reducer(value) if reducer else value.__reduce_ex__(4)
-        parts = (*parts, None, None, None)[:5]
-        function, arguments, state, items, pairs = parts
+        function, arguments, state, items, pairs = (*recipe_of(value), None, None, None)[:5]
         if function is copyreg.__newobj__:  # type: ignore[attr-defined]
             # A script could not pickle that function.
             function, arguments = (

@@ -51,9 +51,7 @@ def stamp(path: str) -> int | None:
 
 def digest(path: str) -> bytes | None:
     """Of the names and content of its files, or None if it is absent."""
-    from xxhash import xxh3_128
-
-    return Snapshot(Path(path), xxh3_128()).digest if os.path.exists(path) else None
+    return Snapshot(Path(path)).digest if os.path.exists(path) else None
 
 
 def batches(original: Original, size: int) -> Iterator[list[Piece]]:

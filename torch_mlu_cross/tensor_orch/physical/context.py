@@ -66,9 +66,8 @@ def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators of torch, NumPy and `random` for a block, and restore them after.
 
     Threads share those generators, so they take such blocks in turn, and a run warns if they wait.
-    A cell that draws only inside
-    one gives the same result on any executor. Dask's own threads draw from `random` too, so there
-    use a `random.Random(seed)` in its place.
+    A cell that draws only inside one gives the same result on any executor. Dask's own threads draw
+    from `random` too, so there use a `random.Random(seed)` in its place.
     """
     with (
         turns.seeding(),

@@ -17,7 +17,8 @@ from torch import Tensor
 from ..._torch_internals import OP_TYPES
 from . import codec, contents, origins, pickling
 from .calls import Task
-from .fingerprint import GLOBAL_GENERATORS, File, Survey
+from .fingerprint import GLOBAL_GENERATORS, File
+from .survey import Survey
 from .watching import LARGE_BYTES, SCALARS, is_read_only
 
 # What is copied for one cell: bytes of arrays, items of a nested container, and objects in all.
@@ -53,7 +54,7 @@ def own_tensor(tensor: Tensor) -> Tensor:
     return own.requires_grad_(tensor.requires_grad)
 
 
-class Mould:
+class Copier:
     """Makes copies of some values, in which the parts refer to each other as in the originals.
 
     It is a pickle, with arrays and all that is not copied kept beside it.
@@ -92,7 +93,7 @@ class Mould:
         self.shared, self.definitions = pickler.shared, pickler.definitions
         self.copied = pickler.copied
 
-    def cast(self) -> list[Any]:
+    def copies(self) -> list[Any]:
         unpickler: Any = _Unpickler(io.BytesIO(self._pickle))
         made = [make(part) if make else part for make, part in self._beside]
         unpickler.persistent_load = made.__getitem__

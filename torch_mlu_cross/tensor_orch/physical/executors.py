@@ -11,7 +11,7 @@ from .calls import Task
 from .cells import Chunk, Failed
 from .plan import Plan
 from .resources import Allotment, Grant
-from .turns import Habits, Turns
+from .turns import RandomUse, Turns
 
 NAMES = ("serial", "threads", "processes", "dask")
 Deliver = Callable[[Iterable[Timed]], None]
@@ -98,7 +98,7 @@ class Local:
 class _LocalSession:
     def __init__(self, executor: Local, plan: Plan) -> None:
         self._executor, self._plan, self._threads = executor, plan, torch.get_num_threads()
-        self._habits: dict[int, Habits] = {}
+        self._random_use: dict[int, RandomUse] = {}
         self._parcels: Any = None
 
     def capacity(self) -> int:
@@ -131,7 +131,7 @@ class _LocalSession:
         executor.threads.apply_async(run, callback=deliver)
 
     def notes(self) -> Iterable[str]:
-        return [note for habits in self._habits.values() for note in habits.notes]
+        return [note for random_use in self._random_use.values() for note in random_use.notes]
 
     def close(self) -> None:
         if self._parcels:
@@ -142,13 +142,13 @@ class _LocalSession:
 
     def _on_a_thread(self, chunk: Chunk) -> Callable[[Grant], list[Timed]]:
         task = chunk.call.task
-        habits = self._habits.setdefault(id(task), Habits(task._name))
+        random_use = self._random_use.setdefault(id(task), RandomUse(task._name))
 
         def cells() -> list[Timed]:
             with self._plan.context.applied():
                 return list(attempt(chunk, whole_process=False))
 
-        return lambda grant: self._executor.turns.run(habits, cells)
+        return lambda grant: self._executor.turns.run(random_use, cells)
 
     def _in_a_process(self, chunk: Chunk) -> Callable[[Grant], list[Timed]]:
         from . import shipping

@@ -25,7 +25,7 @@ from . import codec, contents, files, origins, pickling
 from .calls import Task
 
 _ATOMS = (type(None), bool, float, complex, str, bytes, range, type(...), torch.dtype, torch.device)
-_LEAVES = frozenset((int, *_ATOMS))
+LEAVES = frozenset((int, *_ATOMS))
 _NO_NAMES = (frozenset[str](), frozenset[str]())
 _BY_TEXT = (np.dtype, *OP_TYPES)
 # Behind `from random import shuffle` and SciPy's distributions. Their state differs in each process.
@@ -503,36 +503,6 @@ class ItemisedWalk(Walk):
         # In a part, the number would change with every edit that comes before it.
         self._text("again", "")
         self._order.update(b"%d," % number)
-
-
-class Survey(Walk):
-    """Finds what a value holds, and reads none of it. `paths` has that of each `File`."""
-
-    reads = False
-
-    def __init__(self, ignore: frozenset[str] = frozenset()) -> None:
-        super().__init__(ignore)
-        self.paths: list[Path] = []
-        self.unreadable: list[Any] = []
-
-    def _file(self, file: File) -> None:
-        # On a distant worker it leads to a copy.
-        self.paths.append(Path(vars(file).get("_original", file)))
-
-    def _unreadable(self, value: Any, why: str) -> None:
-        if not isinstance(value, Task):
-            self.unreadable.append(value)
-
-    def _items(self, tag: str, items: Any) -> None:
-        for item in items:
-            if type(item) not in _LEAVES:
-                self.add(item)
-
-    def _text(self, tag: str, text: str) -> None:
-        pass
-
-    def _version(self, module: str) -> str:
-        return ""
 
 
 def is_users_definition(value: Any) -> bool:

@@ -35,7 +35,8 @@ class Ledger:
         # The cells that wait for a verdict, and those from which nothing stored may come.
         self._held: list[tuple[int, Entry | None]] = []
         self._doubted: set[int] = set()
-        self._meddling: set[int] = set()
+        # The ids of the tasks during whose cells an outside value changed.
+        self._impure_tasks: set[int] = set()
         # The flusher's thread sets these.
         self._outdated: set[bytes | None] = set()
         self._changed: dict[int, str] = {}
@@ -95,15 +96,15 @@ class Ledger:
     def judge(self, task: Task, verdict: Verdict | None) -> None:
         """Store the cells that are held, which are all of this task, or else give them up."""
         held, self._held = self._held, []
-        if verdict and verdict.change and id(task) not in self._meddling:
+        if verdict and verdict.change and id(task) not in self._impure_tasks:
             # A worker may keep what was changed, and take it as the original for its next chunk.
-            self._meddling.add(id(task))
+            self._impure_tasks.add(id(task))
             self._warn(
                 f"{task._name} is not cached: {verdict.change} changed while its cells ran, so a "
                 "cell may depend on those before it. If no result does, as with a counter or a "
                 "memo, name it in define(ignore=...)"
             )
-        if verdict is None or id(task) in self._meddling:
+        if verdict is None or id(task) in self._impure_tasks:
             self._doubted.update(number for number, _ in held)
         elif self.store and held:
             with self._forgiving():
@@ -120,7 +121,14 @@ class Ledger:
             # It acts once, when no cell has ended for a whole tick.
             is_due = last[0] != last[1] == newest
             last[:] = last[1], newest
-            if store and held and loans and is_due and not self._meddling and loans.is_unchanged():
+            if (
+                store
+                and held
+                and loans
+                and is_due
+                and not self._impure_tasks
+                and loans.is_unchanged()
+            ):
                 store.put(*[entry for _, entry in held if entry])
 
         if store:
@@ -181,7 +189,7 @@ class Ledger:
                 if owner not in self._changed and not snapshot.is_current():
                     yield owner, str(snapshot.path)
         # An outside value that a cell has changed may be another's argument too.
-        for argument, task in plan.changeable if self._meddling else ():
+        for argument, task in plan.changeable if self._impure_tasks else ():
             if id(argument) not in self._changed and not plan.is_as_keyed(argument, task):
                 yield id(argument), f"an argument of {task._name}"
 

@@ -17,11 +17,11 @@ from torch import Tensor
 
 from . import copying, watching
 from .calls import Call
-from .copying import Mould
+from .copying import Copier
 from .watching import SCALARS, ChangedError, Watch
 
 # A check waits until the cells since the last one have taken this many times as long as it will.
-_PATIENCE = 20
+_CHECK_RATIO = 20
 _KEPT_LOANS = 16
 _REMEDY = "work on a clone() or a copy.deepcopy()"
 _lenders: weakref.WeakValueDictionary[bytes, "Lender"] = weakref.WeakValueDictionary()
@@ -39,7 +39,7 @@ class _Loan(NamedTuple):
     """How to give some arguments to a cell. `shared` and `tensors` come with their positions."""
 
     values: list[Any]
-    mould: Mould
+    copier: Copier
     shared: list[tuple[int, Watch]]
     definitions: list[Watch]
     tensors: list[tuple[int, Tensor]]
@@ -117,20 +117,20 @@ class Lender:
         """What an uncopied thing refers to is not copied either, or the cell would see two of it."""
         ignore = call.task._ignore
         while True:
-            mould = Mould(values, whole, live, kept)
-            shared = [(at, self.watch(part, ignore, False)) for at, part in mould.shared]
-            met = [*mould.definitions, *(x for _, watch in shared for x in watch.definitions)]
+            copier = Copier(values, whole, live, kept)
+            shared = [(at, self.watch(part, ignore, False)) for at, part in copier.shared]
+            met = [*copier.definitions, *(x for _, watch in shared for x in watch.definitions)]
             definitions = [self.watch(x, ignore, True) for x in {id(x): x for x in met}.values()]
             uncopied = [self.function(call), *definitions, *(watch for _, watch in shared)]
             both = {
                 key
                 for watch in uncopied
-                for key in mould.copied.keys() & watch.objects.keys()
+                for key in copier.copied.keys() & watch.objects.keys()
                 if key not in kept
             }
             if not both:
                 tensors = [(at, tensor) for at, watch in shared for tensor in watch.tensors]
-                return _Loan(values, mould, shared, definitions, watching.watchable(tensors))
+                return _Loan(values, copier, shared, definitions, watching.watchable(tensors))
             kept = kept | both
 
 
@@ -197,7 +197,7 @@ class Loans:
         return any([watch.accept_changes(writer) for watch in self._code])  # noqa: C419
 
     def is_due(self, now: float) -> bool:
-        return now - self._checked_at > _PATIENCE * self.seconds
+        return now - self._checked_at > _CHECK_RATIO * self.seconds
 
     def check(self) -> Verdict:
         """Raise `ChangedError` if a shared part of an argument has changed."""
@@ -243,7 +243,7 @@ class Loans:
             return row
         loan = lender.loan(call, values, [at in self._sole for at in places], live)
         try:
-            copies = loan.mould.cast()
+            copies = loan.copier.copies()
         except Exception:  # Unpickling can raise anything.
             copies, loan = values, lender.uncopied(call, values)
         for at, value in zip(places, copies, strict=True):

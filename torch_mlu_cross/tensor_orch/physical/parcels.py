@@ -17,6 +17,7 @@ from . import carried, shipping
 from .cells import Chunk
 from .fingerprint import File
 from .plan import Plan
+from .watching import LARGE_BYTES
 
 _SMALL = (float, int, bool, type(None), complex)
 
@@ -77,7 +78,7 @@ class Parcels:
         try:
             with shipping.by_value(self._plan.user_modules):
                 with contextlib.suppress(shipping.TooLargeError):
-                    return self._shipment(head, chunk, shipping.LARGE_BYTES)
+                    return self._shipment(head, chunk, LARGE_BYTES)
                 values = {id(x): x for row in chunk.rows for x in row if type(x) not in _SMALL}
                 for value in (head, *values.values()):
                     if id(value) not in self._objects:
@@ -121,7 +122,7 @@ class Parcels:
         frames, parcel.definitions = shipping.pack(
             value, self._arrays_into(parcel.needs), in_frames=True
         )
-        if sum(memoryview(frame).nbytes for frame in frames) >= shipping.LARGE_BYTES:
+        if sum(memoryview(frame).nbytes for frame in frames) >= LARGE_BYTES:
             self._objects[id(value)] = value, parcel, self._kept(parcel.token, frames)
 
     def _arrays_into(self, needs: Needs) -> Callable[[Any], str]:

@@ -10,8 +10,9 @@ import torch
 
 from . import origins, tracing, uses
 from .calls import Call
-from .fingerprint import Survey, Walk
+from .fingerprint import Walk
 from .loans import Lender, Loans
+from .survey import Survey
 from .uses import WHOLE_MODULE, Use
 from .watching import SCALARS, Watch
 

@@ -372,7 +372,7 @@ class Run:
             )
             if left is None:
                 self._queue_of(number).unready -= 1
-                self._doom(number, self._skipped[number])
+                self._give_up(number, self._skipped[number])
                 return
             self._left[number] = left
             # Their keys stand for all the inputs.
@@ -392,20 +392,20 @@ class Run:
         self.failures.append((node, error))
         if failed.fatal:
             raise error
-        self._doom(number, error)
+        self._give_up(number, error)
 
-    def _doom(self, number: int, error: CellError) -> None:
+    def _give_up(self, number: int, error: CellError) -> None:
         """Give up a cell, and those that need it."""
-        self._errors[number], doomed = error, [number]
-        while doomed:
-            for dependent in self._dependents.pop(doomed.pop(), ()):
+        self._errors[number], failed = error, [number]
+        while failed:
+            for dependent in self._dependents.pop(failed.pop(), ()):
                 if self.plan.nodes[dependent]._call.task._skip_failed and self.keep_going:
                     self._skipped.setdefault(dependent, error)
                     self._wake(dependent)
                 elif dependent not in self._errors:
                     self._errors[dependent] = error
                     self._queue_of(dependent).unready -= 1
-                    doomed.append(dependent)
+                    failed.append(dependent)
 
     def _make_ready(self, number: int) -> None:
         own = self._queue_of(number)

@@ -23,10 +23,10 @@ from . import codec, leftovers, origins, pickling, shelf, tracing
 from .attempts import Timed, attempt
 from .cells import Done, Failed
 from .fingerprint import File
-from .watching import SCALARS
+from .watching import LARGE_BYTES, SCALARS
 
-# From this size a value is a parcel, and from the next a tensor in a parcel is mapped, not copied.
-LARGE_BYTES, _FRAME_BYTES = 1 << 20, 1 << 14
+# From this size a tensor in a parcel is mapped, and not copied.
+_FRAME_BYTES = 1 << 14
 # In a worker, by token: a parcel's file, its value, and the user's definitions in it.
 _opened: dict[str, tuple[str, Any, list[Any]]] = {}
 _registry, _opening = threading.Lock(), threading.Lock()

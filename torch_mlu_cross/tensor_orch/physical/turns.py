@@ -29,8 +29,8 @@ _here = threading.local()
 
 
 @dataclass(eq=False)
-class Habits:
-    """What a run has learnt of a function. `notes` are warnings for the user."""
+class RandomUse:
+    """How a function has used the global generators in a run. `notes` are warnings for the user."""
 
     name: str
     draws: bool = False
@@ -40,7 +40,7 @@ class Habits:
 
 @dataclass(eq=False)
 class _Runner:
-    habits: Habits
+    random_use: RandomUse
     alone: bool
     wants_block: bool = False
     in_block: bool = False
@@ -57,21 +57,21 @@ class Turns:
         self._waiting_alone, self._watched = 0, False
         self._state: Any = None
 
-    def run(self, habits: Habits, cells: Callable[[], list[Timed]]) -> list[Timed]:
+    def run(self, random_use: RandomUse, cells: Callable[[], list[Timed]]) -> list[Timed]:
         """`cells()`, as if no other thread drew from the global generators."""
-        with self._turn(runner := _Runner(habits, habits.draws)):
+        with self._turn(runner := _Runner(random_use, random_use.draws)):
             outcomes = cells()
         if not runner.disturbed:
             return outcomes
         fatal = [x if x and isinstance(x[0], Failed) and x[0].fatal else None for x in outcomes]
         if any(fatal):
             return fatal
-        with self._turn(runner := _Runner(habits, alone=True)):
+        with self._turn(runner := _Runner(random_use, alone=True)):
             outcomes = cells()
-        if runner.drew and not habits.draws:
-            habits.draws = True
-            habits.notes.append(
-                f"{habits.name} draws from a global random generator, which threads share. Its "
+        if runner.drew and not random_use.draws:
+            random_use.draws = True
+            random_use.notes.append(
+                f"{random_use.name} draws from a global random generator, which threads share. Its "
                 "cells now take turns, and those that overlapped were run again. To run them at "
                 f"once, {_REMEDY}"
             )
@@ -82,18 +82,18 @@ class Turns:
         """A seeded block. It excludes other blocks, and all the cells of other functions.
 
         Their draws would be lost when the block restores the generators, and so go unseen. Cells of
-        its own function may go on, as they would show the same habit between blocks.
+        its own function may go on, as they would draw in the same way between blocks.
         """
         with self._changed:
             me.wants_block, start = True, time.monotonic()
             self._changed.notify_all()
             self._changed.wait_for(
                 lambda: all(
-                    not other.in_block and (other.wants_block or other.habits is me.habits)
+                    not other.in_block and (other.wants_block or other.random_use is me.random_use)
                     for other in self._runners
                 )
             )
-            self._note_wait(me.habits, time.monotonic() - start)
+            self._note_wait(me.random_use, time.monotonic() - start)
             self._look()
             me.in_block = True
         try:
@@ -128,7 +128,7 @@ class Turns:
         if me.alone:
             return not self._runners
         return not self._waiting_alone and not any(
-            other.alone or (other.wants_block and other.habits is not me.habits)
+            other.alone or (other.wants_block and other.random_use is not me.random_use)
             for other in self._runners
         )
 
@@ -157,12 +157,15 @@ class Turns:
                 runner.disturbed |= len(self._runners) > 1
 
     @staticmethod
-    def _note_wait(habits: Habits, seconds: float) -> None:
+    def _note_wait(random_use: RandomUse, seconds: float) -> None:
         # A turn that was free is not counted, however many there are.
-        before, habits.waited = habits.waited, habits.waited + seconds * (seconds > 1e-3)
-        if before < _NOTICEABLE_SECONDS <= habits.waited:
-            habits.notes.append(
-                f"cells of {habits.name} wait for each other, as threads take turns in an "
+        before, random_use.waited = (
+            random_use.waited,
+            random_use.waited + seconds * (seconds > 1e-3),
+        )
+        if before < _NOTICEABLE_SECONDS <= random_use.waited:
+            random_use.notes.append(
+                f"cells of {random_use.name} wait for each other, as threads take turns in an "
                 f"orch.seeded block. To run them at once, {_REMEDY}"
             )
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import _torch_internals
 from ..errors import SweepError
 from .calls import Lazy, Task
-from .fingerprint import Survey
+from .survey import Survey
 from .watching import SCALARS
 
 

@@ -15,7 +15,7 @@ from ..._version import __version__
 from ..errors import SweepError
 from . import carried, owners, processes, remote_imports, resources, shelf, shipping
 from .calls import Task
-from .turns import Habits, Turns
+from .turns import RandomUse, Turns
 
 # A caller that was killed drops nothing. One that is still there sends again what it needs.
 _KEEP_SECONDS = 3600
@@ -66,7 +66,7 @@ class _Equipment:
         self.pool = processes.Pool(1, self.shelf.folders)
         # Dask's own threads draw from `random`.
         self.turns, self.device_freed = Turns(with_random=False), threading.Condition()
-        self.habits: dict[tuple[str, int], Habits] = {}
+        self.random_use: dict[tuple[str, int], RandomUse] = {}
         self.used: dict[str, float] = {}
 
 
@@ -91,7 +91,7 @@ def run(visit: Visit) -> Answer | Lacking:
     if lacking := {token for token, path in paths.items() if not path}:
         return Lacking(worker.address, lacking)
     name, number = visit.function
-    habits = own.habits.setdefault((visit.terms.run, number), Habits(name))
+    random_use = own.random_use.setdefault((visit.terms.run, number), RandomUse(name))
     # A worker that is a thread of the caller's process has its modules, and cannot be lost.
     is_caller = owners.is_own(visit.terms.run)
     # On a cluster of the user's, Dask runs a task on each core.
@@ -109,8 +109,10 @@ def run(visit: Visit) -> Answer | Lacking:
         if visit.apart or devices:
             return Answer(own.pool.run(job, paths, devices, runner), False, notes)
     with contextlib.nullcontext(False) if is_caller else _begun(worker) as is_repeat:
-        reply = own.pool.run(job, paths, (), runner) if is_repeat else own.turns.run(habits, here)
-    return Answer(reply, is_repeat, notes + habits.notes)
+        reply = (
+            own.pool.run(job, paths, (), runner) if is_repeat else own.turns.run(random_use, here)
+        )
+    return Answer(reply, is_repeat, notes + random_use.notes)
 
 
 async def aside(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -147,8 +149,8 @@ def take_file(token: str, file: carried.Original, path: str | None) -> None:
 def drop(tokens: list[str], ended: str | None) -> None:
     """Let go of these parcels, and of all else of the run that has `ended`."""
     own = _equipment()
-    for function in [function for function in list(own.habits) if function[0] == ended]:
-        del own.habits[function]
+    for function in [function for function in list(own.random_use) if function[0] == ended]:
+        del own.random_use[function]
     long_ago = time.monotonic() - _KEEP_SECONDS
     for token in [*tokens, *(token for token, at in list(own.used.items()) if at < long_ago)]:
         own.used.pop(token, None)

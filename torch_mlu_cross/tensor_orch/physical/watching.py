@@ -20,9 +20,11 @@ from ... import _reach
 from ..._reach import Reach
 from . import codec, origins, pickling, shelf
 from .calls import Task
-from .fingerprint import File, ItemisedWalk, Survey, closure_of
+from .fingerprint import File, ItemisedWalk, closure_of
+from .survey import Survey
 
 SCALARS = frozenset((float, int, str, bool, type(None), bytes, complex))
+# From this size cells share a value and do not copy it, and a worker is sent it only once.
 LARGE_BYTES = 1 << 20
 _WATCHED_TENSORS, _WATCHED_ELEMENTS, _PIECE_BYTES = 1000, 4096, 1 << 24
 
