@@ -9,6 +9,7 @@ import queue
 import random
 import sqlite3
 import threading
+import time
 import tracemalloc
 import types
 
@@ -20,6 +21,7 @@ import torch
 
 from torch_mlu_cross import tensor_orch as orch
 from torch_mlu_cross.tensor_orch import CellError, Dim
+from torch_mlu_cross.tensor_orch.physical import loans, store
 
 K, LARGE = Dim("k", [2, 3, 4]), 1 << 18
 
@@ -130,10 +132,6 @@ def counter():
     return step
 
 
-def views():
-    return (whole := np.ones(4)), whole[:1]
-
-
 def filled():
     (waiting := queue.Queue()).put(1)
     return waiting
@@ -198,8 +196,10 @@ def test_a_large_array_that_one_late_cell_changes_is_noticed_in_workers(executor
 
 
 def test_views_of_one_array_stay_views_or_the_run_stops():
-    with pytest.raises(CellError, match="changed its argument"):
-        orch.define(lambda pair, k: first(pair[0], k) and pair[1][0])(views(), K).run()
+    for step in (1, -1):
+        whole = np.ones(4)
+        with pytest.raises(CellError, match="changed its argument"):
+            orch.define(lambda x, y, k: first(x, k) and y.max())(whole[:1], whole[::step], K).run()
     data = np.ones((3, 2))
     columns = orch.define(lambda x, y, k: first(x, k) * y[0])(data[:, 0], data[:, 1], K)
     assert columns.run().tensor.tolist() == [2, 3, 4]
@@ -262,9 +262,13 @@ def test_the_only_cell_that_takes_a_value_may_change_all_of_it():
 
 
 def test_one_closure_that_several_cells_pass_on_is_still_shared():
-    passed = orch.define(lambda step, k: step)(counter(), K)
-    with pytest.raises(CellError, match="changed its argument 'step'"):
-        orch.Runtime(None).run(orch.define(lambda step, k: step(k))(passed, K))
+    unwatched = counter()
+    for passed in (
+        orch.define(lambda step, k: step)(counter(), K),
+        orch.define(ignore="unwatched")(lambda k: unwatched)(K),
+    ):
+        with pytest.raises(CellError, match="changed its argument 'step'"):
+            orch.Runtime(None).run(orch.define(lambda step, k: step(k))(passed, K))
 
 
 def test_an_ignored_argument_is_passed_as_it_is():
@@ -313,6 +317,36 @@ def test_cells_that_change_an_outside_value_are_not_cached_nor_those_after(name)
     with pytest.warns(UserWarning, match="the value thing changed while its cells ran"):
         sweep().run()
     assert sweep().dry_run().hits == 0
+
+
+def test_cells_that_change_the_class_of_an_argument_are_not_cached():
+    def sweep():
+        class Shared:
+            count = 1
+
+        return orch.define(lambda thing, k: count(type(thing), k))(Shared(), K)
+
+    with pytest.warns(UserWarning) as caught:
+        sweep().run()
+    assert "the class Shared changed" in str(caught[0].message) and sweep().dry_run().hits == 0
+
+
+def test_a_long_cell_does_not_get_those_before_it_stored_unchecked(monkeypatch):
+    monkeypatch.setattr(loans, "_CHECK_RATIO", 1e9)
+    monkeypatch.setattr(store, "_FLUSH_SECONDS", 0.01)
+
+    def sweep():
+        box = Box()
+
+        def cell(k):
+            time.sleep(0.2 * (k == 3))
+            return count(box, 2 if k == 1 else 1)
+
+        return orch.define(cell)(Dim("k", range(5)))
+
+    with pytest.warns(UserWarning, match="the value box changed"):
+        sweep().run()
+    assert sweep().sel(k=[2, 3, 4]).dry_run().hits == 0
 
 
 class Access(enum.Flag):
