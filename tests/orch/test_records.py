@@ -142,6 +142,19 @@ def test_of_an_imported_module_only_what_was_used_counts_and_as_it_is_in_memory(
     assert node.run().sel() == 1
 
 
+def test_a_module_that_a_cell_imported_and_the_program_then_changed_is_not_known_by_its_file():
+    write(own_a="SCALE = 1\ndef net(): return SCALE")
+    node = target("own_a.net")
+    node.run()
+    sys.modules["own_a"].SCALE = 5
+    assert [(result.sel(), result.computed) for result in (node.run(), node.run())] == [
+        (5, 1),
+        (5, 0),
+    ]
+    forget()
+    assert node.run().sel() == 1
+
+
 def test_a_module_of_the_same_name_that_comes_first_on_the_path(monkeypatch):
     write(own_a="VALUE = 1", other__own_a="VALUE = 2")
     assert target("own_a.VALUE").run().sel() == 1
@@ -258,6 +271,26 @@ def test_without_a_sound_record_it_says_so_and_does_not_cache():
             assert orch.define(int)(target("own_a.net")).run().computed == 2
     ignoring = orch.define(ignore="lock")(target.function)("own_a.net")
     assert [ignoring.run().computed for _ in range(2)] == [1, 0]
+
+
+def test_cells_that_change_a_value_which_they_found_are_not_cached():
+    write(own_a="SCALE = [1]\ndef net():\n SCALE[0] *= 2\n return SCALE[0]")
+    node = orch.define(lambda k: pkgutil.resolve_name("own_a.net")())(Dim("k", [0, 1]))
+    with pytest.warns(UserWarning, match="the value SCALE changed while its cells ran"):
+        node.run()
+    forget()
+    assert node.sel(k=1).dry_run().hits == 0
+
+
+def test_a_file_that_a_module_declares_counts_where_that_is_not_imported():
+    write(
+        own_a="import pathlib\nfrom torch_mlu_cross.tensor_orch import File\n"
+        "DATA = File('data')\ndef net(): return pathlib.Path(DATA).read_text()"
+    )
+    for text, computed in [("a", 1), ("a", 0), ("b", 1)]:
+        forget()
+        Path("data").write_text(text)
+        assert ((result := target("own_a.net").run()).sel(), result.computed) == (text, computed)
 
 
 def test_an_ignored_helper_is_not_recorded():

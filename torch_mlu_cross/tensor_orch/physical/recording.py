@@ -1,5 +1,6 @@
 """Turns what a cell was seen to run into the `Use`s that its key does not cover."""
 
+import inspect
 import os
 import sys
 from collections.abc import Iterable
@@ -64,6 +65,7 @@ class Recorder:
             # Another thread's cell may have seen the same import.
             spec, known = _brought.get(name, (False, _NONE))
             _brought[name] = module.__spec__, found | known if spec is module.__spec__ else found
+            memory["as imported", name] = True
         # An import may fill a registry, which the later cells then find filled.
         if tracer.imported and self._loans.accept_imports(tracer.imported.values()):
             memory[self._call] = found
@@ -91,6 +93,15 @@ class Recorder:
             covered = code.co_filename in ran or code.co_name == "<module>"
             if not (covered or any(id(code) in watch.codes for watch in self._covering)):
                 self._add_unnamed(code)
+        self._start_watches(code for code in users if code.co_filename in ran)
+
+    def _start_watches(self, codes: Iterable[CodeType]) -> None:
+        """On the functions that a cell both imported and ran, to see what the next one changes."""
+        modules = {tracing.file_of(module): module for module in self.tracer.imported.values()}
+        for code in codes:
+            module, name = modules.get(code.co_filename), _qualified_name(code).partition(".")[0]
+            if module and code.co_flags & inspect.CO_OPTIMIZED and uses.has(module, name):
+                self._watch(uses.value_in(module, name), self._ignore)
 
     def _users(self, codes: list[CodeType]) -> list[CodeType]:
         for code in codes:
@@ -112,6 +123,8 @@ class Recorder:
             ignore = tuple(sorted(self._ignore))
             if (found := Walk(self._ignore).over(sys.modules[name])).digest:
                 self._found.add(Use("value", name, WHOLE_MODULE, found.digest.hex(), True, ignore))
+            (survey := Survey(self._ignore)).over(sys.modules[name])
+            self._found.update(Use("file", "", str(path)) for path in survey.paths)
 
     def _add_value(self, module: str, name: str, code: CodeType | None = None) -> bool:
         """Record a module's attribute, unless that fails to cover the `code`. Whether it does."""
@@ -132,7 +145,7 @@ class Recorder:
             (k for k, x in self.tracer.modules.items() if tracing.file_of(x) == code.co_filename),
             "",
         )
-        name = getattr(code, "co_qualname", code.co_name)
+        name = _qualified_name(code)
         if "<" in name or not self._add_value(module, name.partition(".")[0], code):
             again = code.co_filename[0] != "<" and id(code) not in self._lender.memory
             self._lender.memory[id(code)] = code
@@ -160,11 +173,8 @@ class Recorder:
         memory, lazy = self._lender.memory, self._is_lazy(use.module)
         if (key := (use, self._ignore, *map(id, values))) not in memory:
             ignore = self._ignore if lazy else self._ignore | self._filled_by_imports(use, values)
-            walks = [Walk(ignore) for _ in values]
-            found = [walk.over(value) for walk, value in zip(walks, values, strict=True)]
-            paths = {str(x.path) for walk in walks for x in walk.snapshots}
-            memory[key] = values, ignore, found, paths
-        _, ignore, found, paths = memory[key]
+            memory[key] = values, ignore, [Walk(ignore).over(value) for value in values]
+        _, ignore, found = memory[key]
         problem = next((one.problem for one in found if one.problem), "")
         if problem and not lazy:
             raise UnsoundError(f"it uses {use}, where {problem}")
@@ -173,7 +183,6 @@ class Recorder:
         for value in values:
             self._covering.append(watch := self._watch(value, ignore))
             self._loans.add(watch)
-        self._found.update(Use("file", "", path) for path in paths)
         if not problem:
             digest = uses.joined(found)
             self._found.add(use._replace(digest=digest, lazy=lazy, ignore=tuple(sorted(ignore))))
@@ -192,13 +201,24 @@ class Recorder:
         return search.names
 
     def _is_lazy(self, module: str) -> bool:
-        """Whether a cell imported it. If that was an earlier one, its uses are added."""
-        if _was_brought(module):
+        """Whether a cell imported it, so that its source stands for it.
+
+        If that was an earlier cell, its uses are added.
+        """
+        if _was_brought(module) and self._is_as_imported(module):
             self._found.update(
                 x for x in _brought[module][1] if x.name != WHOLE_MODULE or not x.lazy
             )
             return True
         return module in self.tracer.imported
+
+    def _is_as_imported(self, module: str) -> bool:
+        """The program may have changed it between runs. Within a run, the watches would notice."""
+        memory = self._lender.memory
+        if (key := ("as imported", module)) not in memory:
+            whole = [x for x in _brought[module][1] if (x.module, x.name) == (module, WHOLE_MODULE)]
+            memory[key] = not whole or any(map(self._present.holds, whole))
+        return memory[key]
 
     def _watch(self, value: Any, ignore: frozenset[str]) -> Watch:
         watch = self._lender.watch(value, ignore, with_code=True)
@@ -218,6 +238,11 @@ class _Registries(Survey):
                     self.names.add(self.path[-1])
                     return
         super()._reference(value, reach)
+
+
+def _qualified_name(code: CodeType) -> str:
+    """Before Python 3.11, code knows only its own name."""
+    return getattr(code, "co_qualname", code.co_name)
 
 
 def _was_brought(module: str) -> bool:
