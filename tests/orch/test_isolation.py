@@ -21,7 +21,7 @@ import torch
 
 from torch_mlu_cross import tensor_orch as orch
 from torch_mlu_cross.tensor_orch import CellError, Dim
-from torch_mlu_cross.tensor_orch.physical import loans, store
+from torch_mlu_cross.tensor_orch.physical import loans, scheduler, store
 
 K, LARGE = Dim("k", [2, 3, 4]), 1 << 18
 
@@ -332,7 +332,9 @@ def test_cells_that_change_the_class_of_an_argument_are_not_cached():
 
 
 def test_a_long_cell_does_not_get_those_before_it_stored_unchecked(monkeypatch):
-    monkeypatch.setattr(loans, "_CHECK_RATIO", 1e9)
+    # The last four cells are one chunk, which is checked only as it ends.
+    monkeypatch.setattr(loans.Loans, "is_due", lambda self, now: False)
+    monkeypatch.setattr(scheduler, "_CHUNK_SECONDS", 1e3)
     monkeypatch.setattr(store, "_FLUSH_SECONDS", 0.01)
 
     def sweep():

@@ -111,7 +111,8 @@ def _step(value: Any) -> tuple[str, Any]:
     if dataclasses.is_dataclass(kind) and hasattr(kind, "__post_init__"):
         return "call", (kind, _constructor_arguments(value))
     try:
-        function, arguments, state, items, pairs = (*recipe_of(value), None, None, None)[:5]
+        parts: Any = (*recipe_of(value), None, None, None)[:5]
+        function, arguments, state, items, pairs = parts
         if function is copyreg.__newobj__:  # type: ignore[attr-defined]
             # A script could not pickle that function.
             function, arguments = (
