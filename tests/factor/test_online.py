@@ -184,6 +184,25 @@ def test_digits_that_cholesky_loses_are_recovered():
     assert estimate.covariance(x[-1]).item() == pytest.approx(1e8, rel=1e-5)
 
 
+def test_cholesky_goes_on_above_a_clique_that_needs_rotations():
+    graph = factor.Graph()
+    smoother, (loose, *x) = Smoother(graph), graph.add_vectors(torch.ones(2, 2).double())
+    # Its undetermined second entry puts its clique to QR.
+    graph.add(factor.prior(loose, [3, 0]), information=np.diag([1.0, 0.0]))
+    graph.add(factor.between(x[0], loose, [0, 0]), information=np.diag([1.0, 0.0]))
+    for _ in range(30):
+        x.append(graph.add_vectors(1, dim=2)[0])
+        graph.add(factor.between(x[-2], x[-1], [1, 0]))
+        graph.add(factor.prior(x[-1], torch.randn(2).double()), sigmas=0.5)
+        estimate = smoother.update()
+    assert estimate.is_waiting(loose)
+    # With a prior on that entry the batch solver takes it, and the others stay as they are.
+    graph.add(factor.prior(loose, [0, 0]), information=np.diag([0.0, 1.0]))
+    result = graph.optimize()
+    close(estimate[x], result[x])
+    close(estimate.covariance(x), result.covariance(x))
+
+
 def test_two_pieces_are_held_apart_until_a_factor_joins_them():
     graph, smoother, first = begun(anchored=False)
     second = [graph.add_poses(1, dim=2)[0]]

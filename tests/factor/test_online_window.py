@@ -92,6 +92,16 @@ def test_a_window_of_poses_stays_with_the_whole_graph(anchor):
         graph.add(factor.between(poses[32], poses[-1], Pose.identity(2)))
 
 
+def test_a_fixed_pose_that_has_left_still_anchors_the_window():
+    graph, smoother, poses = begun(anchored=False, lag=2)
+    graph.fix(poses[0])
+    for _ in range(2):
+        advance(graph, poses)
+        estimate = smoother.update()
+    assert graph.poses.ids == [1, 2]
+    close(estimate.covariance(poses[1]), 1e-4 * np.eye(3))
+
+
 def test_sightings_of_landmarks_tell_a_window_nothing_of_its_heading():
     graph, smoother, poses = begun(anchored=False, lag=3)
     graph.add(factor.prior(poses[0], Pose.identity(2)), sigmas=0.1)
