@@ -15,7 +15,13 @@ import torch
 
 from torch_mlu_cross import tensor_orch as orch
 from torch_mlu_cross.tensor_orch import Dim, SweepError
-from torch_mlu_cross.tensor_orch.physical import carried, cluster, loopback, supplies, visiting
+from torch_mlu_cross.tensor_orch.physical import (
+    carried,
+    cluster,
+    cluster_worker,
+    loopback,
+    supplies,
+)
 
 from ..support import ROOT
 from .machines import is_running, wait_until
@@ -150,7 +156,7 @@ def test_a_large_value_crosses_the_network_once_for_a_host(runtime, monkeypatch)
     sent, ask = [], supplies.Supplier._ask
 
     def counting(self, worker, function, *arguments):
-        sent.append(len(arguments[-1]) if function is visiting.take_piece else 0)
+        sent.append(len(arguments[-1]) if function is cluster_worker.take_piece else 0)
         return ask(self, worker, function, *arguments)
 
     monkeypatch.setattr(supplies.Supplier, "_ask", counting)
@@ -195,11 +201,11 @@ def test_a_worker_with_several_devices_shows_a_cell_one_without_a_gpu(runtime):
 
 
 def test_a_worker_with_other_software_is_named(runtime, monkeypatch):
-    ours = visiting.software()
-    monkeypatch.setattr(visiting, "software", lambda: ours | {"torch": "0.1"})
+    ours = cluster_worker.software()
+    monkeypatch.setattr(cluster_worker, "software", lambda: ours | {"torch": "0.1"})
     with pytest.warns(UserWarning, match="has torch .*, and the caller has 0.1"):
         assert runtime.run(orch.define(abs)(-1)).sel() == 1
-    monkeypatch.setattr(visiting, "software", lambda: ours | {"Python": "2.7"})
+    monkeypatch.setattr(cluster_worker, "software", lambda: ours | {"Python": "2.7"})
     assert "cannot run the caller's code" in str(runtime.run(orch.define(abs)(-2)).failures[0])
 
 

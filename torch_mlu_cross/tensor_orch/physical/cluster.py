@@ -1,4 +1,4 @@
-"""The Dask executor, on the caller's side. `visiting` is what runs on the workers."""
+"""The Dask executor, on the caller's side. `cluster_worker` is what runs on the workers."""
 
 import collections
 import contextlib
@@ -14,7 +14,7 @@ import torch
 
 from ... import _extras
 from ..errors import SweepError
-from . import owners, processes, remote_imports, shipping, visiting
+from . import cluster_worker, owners, processes, remote_imports, shipping
 from .calls import Task
 from .cells import Chunk, Failed
 from .executors import Deliver, Session
@@ -62,7 +62,7 @@ class Dask:
 
 @dataclass(eq=False)
 class _Errand:
-    """A chunk, through all the times that it is sent. `apart` is as for a `visiting.Visit`."""
+    """A chunk, through all the times that it is sent. `apart` is as for a `cluster_worker.Visit`."""
 
     task: Task
     shipment: Shipment
@@ -137,7 +137,7 @@ class _DaskSession:
             raise SweepError(
                 f"it was sent {_MOST_SENDS} times, and no worker had all that it needs"
             )
-        visit = visiting.Visit(
+        visit = cluster_worker.Visit(
             job=shipment.job,
             terms=terms,
             function=(task._name, id(task)),
@@ -146,11 +146,11 @@ class _DaskSession:
             grant=grant,
             home=processes.home() if grant else None,
             files={parcel.token: parcel.file for parcel in shipment.needs if parcel.file},
-            software=visiting.software(),
+            software=cluster_worker.software(),
         )
         future = self._client.submit(
             # As an argument, Dask would search it for futures.
-            functools.partial(visiting.run, visit),
+            functools.partial(cluster_worker.run, visit),
             key=f"{task._name}-{os.urandom(16).hex()}",
             resources=None if grant else _resources(task) or None,
             **({"workers": [worker], "allow_other_workers": True} if worker else {}),
@@ -169,7 +169,7 @@ class _DaskSession:
             return self._send(errand)
         finally:
             future.release()
-        if isinstance(answer, visiting.Lacking):
+        if isinstance(answer, cluster_worker.Lacking):
             self._supplying.submit(self._guarded, self._supply, errand, answer)
             return
         self._notes.update(answer.notes)
@@ -180,7 +180,7 @@ class _DaskSession:
         else:
             self._send(errand)
 
-    def _supply(self, errand: _Errand, lacking: visiting.Lacking) -> None:
+    def _supply(self, errand: _Errand, lacking: cluster_worker.Lacking) -> None:
         # If that worker has gone, the next one says what it lacks.
         with contextlib.suppress(OSError):
             self._supplier.supply(lacking, errand.needs)
@@ -206,7 +206,9 @@ class _DaskSession:
             # A worker whose cell holds the interpreter's lock does not answer. It acts later.
             with contextlib.suppress(OSError, self._executor.distributed.TimeoutError):
                 options = {"on_error": "ignore", "callback_timeout": _TIDY_SECONDS}
-                self._client.run(visiting.drop, tokens, self._name if ended else None, **options)
+                self._client.run(
+                    cluster_worker.drop, tokens, self._name if ended else None, **options
+                )
 
     def _is_offered(self, task: Task) -> bool:
         wanted = {} if self._executor.allotment else _resources(task)

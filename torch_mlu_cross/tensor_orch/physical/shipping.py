@@ -19,7 +19,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from . import codec, leftovers, origins, pickling, shelf, tracing
+from . import codec, origins, pickling, shelf, stale_modules, tracing
 from .attempts import Timed, attempt
 from .cells import Done, Failed
 from .fingerprint import File
@@ -222,7 +222,7 @@ def file_frames(path: str, original: str) -> list[Any]:
     return [pickle.dumps(file) + pickle.dumps([])]
 
 
-@leftovers.renewed()
+@stale_modules.renewed()
 def run_job(
     job: Job,
     paths: dict[str, str],

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..errors import SweepError
-from . import carried, owners, shelf, visiting
+from . import carried, cluster_worker, owners, shelf
 from .parcels import Needs
 
 _PIECE_BYTES = 1 << 22
@@ -21,12 +21,14 @@ class Supplier:
         self._client, self.stopped = client, False
         self._digest = functools.cache(carried.digest)
 
-    def supply(self, lacking: visiting.Lacking, needs: Needs) -> None:
+    def supply(self, lacking: cluster_worker.Lacking, needs: Needs) -> None:
         """Raises `OSError` if the worker has gone."""
         worker = lacking.worker
         for parcel, frames in needs.items():
             # Another chunk may have brought it since.
-            if parcel.token not in lacking.tokens or self._ask(worker, visiting.has, parcel.token):
+            if parcel.token not in lacking.tokens or self._ask(
+                worker, cluster_worker.has, parcel.token
+            ):
                 continue
             if parcel.file:
                 self._send_file(worker, parcel.token, parcel.file)
@@ -34,14 +36,14 @@ class Supplier:
                 views = shelf.laid_out(frames())
                 size = sum(map(len, views))
                 for offset, piece in _pieces(views):
-                    self._ask(worker, visiting.take_piece, parcel.token, size, offset, piece)
+                    self._ask(worker, cluster_worker.take_piece, parcel.token, size, offset, piece)
 
     def _link(self, worker: str, token: str, frames: list[Any]) -> bool:
         """Hand it over through the memory of this host, if the worker can reach that."""
         own = shelf.Shelf()
         try:
             own.put(token, frames)
-            return self._ask(worker, visiting.has, token)
+            return self._ask(worker, cluster_worker.has, token)
         except OSError:
             return False
         finally:
@@ -50,20 +52,22 @@ class Supplier:
     def _send_file(self, worker: str, token: str, file: carried.Original) -> None:
         theirs = self._ask(worker, carried.digest, file.path)
         if theirs is not None and theirs == self._digest(file.absolute):
-            self._ask(worker, visiting.take_file, token, file, file.path)
+            self._ask(worker, cluster_worker.take_file, token, file, file.path)
             return
         if theirs is not None and file.is_dependency:
             raise SweepError(
                 f"it depends on {file.path}, and the worker {worker} has other content there"
             )
         for batch in carried.batches(file, _PIECE_BYTES):
-            self._ask(worker, visiting.take_file_pieces, token, file, batch)
-        self._ask(worker, visiting.take_file, token, file, None)
+            self._ask(worker, cluster_worker.take_file_pieces, token, file, batch)
+        self._ask(worker, cluster_worker.take_file, token, file, None)
 
     def _ask(self, worker: str, function: Any, *arguments: Any) -> Any:
         if self.stopped:
             raise ConnectionAbortedError("the run has ended")
-        return self._client.run(visiting.aside, function, *arguments, workers=[worker])[worker]
+        return self._client.run(cluster_worker.aside, function, *arguments, workers=[worker])[
+            worker
+        ]
 
 
 def _pieces(views: Iterable[memoryview]) -> Iterator[tuple[int, bytes]]:
