@@ -22,12 +22,19 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.fixture
+def uncached():
+    """torch's graph caches know nothing of what a test has patched, or of an edit to the lowering."""
+    with internals.inductor_config.patch(fx_graph_cache=False):
+        yield
+
+
 def rotate(q, v, cross=op):
     twice = 2 * cross(q[:, 1:], v, -1)
     return v + q[:, :1] * twice + cross(q[:, 1:], twice, -1)
 
 
-def test_fused_code_has_eagers_bits_and_the_rest_keeps_the_kernel(launches):
+def test_fused_code_has_eagers_bits_and_the_rest_keeps_the_kernel(uncached, launches):
     def products(cross, rows, planes, halves):
         return (
             -cross(rows, rows.flip(0), 1),
@@ -73,13 +80,6 @@ def test_each_call_of_a_compiled_function_takes_the_back_end_in_force(launches):
 
 def negated(a, b):
     return -op(a, b, 1)
-
-
-@pytest.fixture
-def uncached():
-    """torch's graph caches know nothing of what a test has patched."""
-    with internals.inductor_config.patch(fx_graph_cache=False):
-        yield
 
 
 @pytest.mark.parametrize("fused", [rounding.NEITHER, rounding.FIRST, rounding.SECOND])
