@@ -19,7 +19,7 @@ LAYERS = [
     {"backends"},
     {"_bangpy_kernel", "bangpy_sim", "_arguments"},
     {"_extras", "_jit", "_untraced", "_warn"},
-    {"_numba_internals", "_reach", "_sources", "_torch_internals", "_version"},
+    {"_numba_internals", "_reach", "_slots", "_sources", "_torch_internals", "_version"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 

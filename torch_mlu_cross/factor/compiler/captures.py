@@ -20,6 +20,7 @@ import xxhash
 from torch import Tensor
 
 from ..._reach import reach
+from ..._slots import declared_slots
 from ..._torch_internals import OP_TYPES
 from .places import Places
 
@@ -159,10 +160,7 @@ class _Kind(NamedTuple):
 def _kind(cls: type) -> _Kind:
     bases, slots = cls.__mro__, list[str]()
     for base in bases:
-        members = vars(base).items()
-        if "__slots__" in vars(base):
-            slots += [name for name, x in members if type(x) is types.MemberDescriptorType]
-        slots += _HIDDEN.get(base, ())
+        slots += [*declared_slots(base), *_HIDDEN.get(base, ())]
     own = tuple(base for base in bases if not _is_pure(base.__module__))
     foreign = {base.__module__ for base in bases if base not in own}
     makers = (base.__new__ for base in bases)

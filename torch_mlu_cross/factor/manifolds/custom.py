@@ -1,12 +1,12 @@
 """A user's manifold, written for one point, as a `Space`."""
 
 from dataclasses import dataclass
-from types import MemberDescriptorType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._slots import declared_slots
 from ..errors import GraphError
 from .protocol import Manifold, Space
 
@@ -89,9 +89,7 @@ class CustomSpace(Space):
         slots = {
             name: getattr(manifold, name, None)
             for base in type(manifold).__mro__
-            if "__slots__" in vars(base)
-            for name, member in vars(base).items()
-            if isinstance(member, MemberDescriptorType)
+            for name in declared_slots(base)
         }
         return type(manifold), _comparable(vars(manifold) | slots)
 

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from types import MemberDescriptorType
 from typing import Any, TypeVar
 
+from ..._slots import declared_slots
 from . import origins
 
 _Found = TypeVar("_Found")
@@ -147,7 +148,6 @@ def _slots(kind: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member
         for base in kind.__mro__
-        if "__slots__" in vars(base) and not origins.is_library(base.__module__)
-        for name, member in vars(base).items()
-        if isinstance(member, MemberDescriptorType)
+        if (slots := declared_slots(base)) and not origins.is_library(base.__module__)
+        for name, member in slots.items()
     }
