@@ -25,10 +25,10 @@ class Supplier:
         """Raises `OSError` if the worker has gone."""
         worker = lacking.worker
         for parcel, frames in needs.items():
+            if parcel.token not in lacking.tokens:
+                continue
             # Another chunk may have brought it since.
-            if parcel.token not in lacking.tokens or self._ask(
-                worker, cluster_worker.has, parcel.token
-            ):
+            if self._ask(worker, cluster_worker.has, parcel.token):
                 continue
             if parcel.file:
                 self._send_file(worker, parcel.token, parcel.file)
@@ -65,9 +65,8 @@ class Supplier:
     def _ask(self, worker: str, function: Any, *arguments: Any) -> Any:
         if self.stopped:
             raise ConnectionAbortedError("the run has ended")
-        return self._client.run(cluster_worker.aside, function, *arguments, workers=[worker])[
-            worker
-        ]
+        answers = self._client.run(cluster_worker.aside, function, *arguments, workers=[worker])
+        return answers[worker]
 
 
 def _pieces(views: Iterable[memoryview]) -> Iterator[tuple[int, bytes]]:

@@ -159,10 +159,8 @@ class Turns:
     @staticmethod
     def _note_wait(random_use: RandomUse, seconds: float) -> None:
         # A turn that was free is not counted, however many there are.
-        before, random_use.waited = (
-            random_use.waited,
-            random_use.waited + seconds * (seconds > 1e-3),
-        )
+        before = random_use.waited
+        random_use.waited += seconds * (seconds > 1e-3)
         if before < _NOTICEABLE_SECONDS <= random_use.waited:
             random_use.notes.append(
                 f"cells of {random_use.name} wait for each other, as threads take turns in an "

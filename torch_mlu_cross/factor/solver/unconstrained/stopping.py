@@ -68,9 +68,8 @@ def stop_where_over(work: Work) -> None:
             if not has_gradient_step:
                 has_gradient_step = True
                 _image_of_gradient_step(work)
-            if _relative_change(work, part, work.spare_rows) <= SCATTER * max(
-                work.target, FLAT_SHARE
-            ):
+            tolerance = max(work.target, FLAT_SHARE)
+            if _relative_change(work, part, work.spare_rows) <= SCATTER * tolerance:
                 stop(part, FLAT)
             elif is_stuck:
                 stop(part, STUCK)
